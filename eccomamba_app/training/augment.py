@@ -68,7 +68,7 @@ def _mr_contrast(image: Tensor, labels: Tensor, card: Card, random: Random) -> T
 
 def _per_structure(labels: Tensor, card: Card, values: np.ndarray) -> Tensor:
     """A map of one value for each structure, with soft borders."""
-    table = torch.as_tensor(np.pad(values, 1), dtype=torch.float32, device=labels.device)
+    table = torch.as_tensor(np.pad(values, 1), dtype=torch.float32)
     return _blurred(table[labels][None])
 
 

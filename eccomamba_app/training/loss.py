@@ -29,16 +29,13 @@ def partial_loss(logits: Tensor, labels: Tensor, unknown: Tensor, dice_share: fl
     """
     chances = with_background(logits).float().contiguous().flatten(2).softmax(dim=1)
     classes = chances.shape[1]
-    labels = labels.flatten(1)
-    unsure = (labels == classes).float()
-    chosen = chances.gather(1, labels.clamp(max=classes - 1)[:, None])[:, 0] * (1 - unsure)
-    allowed = unknown.float()
-    likelihood = chosen + (allowed[:, None] @ chances)[:, 0] * unsure
-    entropy = -(likelihood + 1e-7).log().mean()
+    labels = labels.flatten(1)[:, None]
+    drawn = labels == torch.arange(classes, device=labels.device)[:, None]
+    allowed = chances * (drawn | (labels == classes) & unknown[..., None])
+    entropy = -(allowed.sum(dim=1) + 1e-7).log().mean()
 
-    hits = chances.new_zeros(len(labels), classes + 1).scatter_add(1, labels, chosen).sum(dim=0)[:classes]
-    sizes = torch.bincount(labels.flatten(), minlength=classes + 1)[:classes]
-    found = (chances.sum(dim=2) - (chances @ unsure[..., None])[..., 0] * allowed).sum(dim=0)
+    hits, sizes = (chances * drawn).sum(dim=(0, 2)), drawn.sum(dim=(0, 2))
+    found = chances.sum(dim=(0, 2)) - allowed.sum(dim=(0, 2)) + hits
     dice = (2 * hits + 1) / (found + sizes + 1)
     present = (sizes > 0)[1:]
     missed = ((1 - dice[1:]) * present).sum() / present.sum().clamp(min=1)

@@ -1,5 +1,6 @@
 """Muon for the weight matrices: it reaches AdamW's loss in far fewer steps, which a CPU needs."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,34 +23,53 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            # Weights of one shape go together, since a GPU takes no longer for many than for one.
+            alike: dict[torch.Size, list[Tensor]] = defaultdict(list)
             for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                if "momentum" not in self.state[weight]:
-                    self.state[weight]["momentum"] = torch.zeros_like(weight)
-                momentum = self.state[weight]["momentum"].lerp_(weight.grad, 0.1)
-                direction = _orthogonalised(weight.grad.lerp(momentum, 0.9).flatten(1))
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(
-                    direction.reshape(weight.shape), alpha=-group["lr"] * 0.2 * max(direction.shape) ** 0.5
-                )
+                if weight.grad is not None:
+                    alike[weight.shape].append(weight)
+                    if "momentum" not in self.state[weight]:
+                        self.state[weight]["momentum"] = torch.zeros_like(weight)
+            for shape, weights in alike.items():
+                gradients: list[Any] = [weight.grad for weight in weights]
+                momenta = [self.state[weight]["momentum"] for weight in weights]
+                torch._foreach_lerp_(momenta, gradients, 0.1)
+                ahead = torch.stack(torch._foreach_lerp(gradients, momenta, 0.9)).flatten(2)
+                change = torch.stack(weights).flatten(2).mul_(group["weight_decay"])
+                change.add_(_orthogonalised(ahead), alpha=0.2 * max(ahead.shape[1:]) ** 0.5).mul_(group["lr"])
+                torch._foreach_sub_(weights, change.reshape(-1, *shape).unbind())
 
 
-def _orthogonalised(matrix: Tensor) -> Tensor:
+def _orthogonalised(matrices: Tensor) -> Tensor:
     """Newton-Schulz iterations that drive every singular value to about one."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = (x / (x.norm() + 1e-12)).to(torch.bfloat16 if has_bfloat16(x.device) else torch.float32)
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-12)
+    x = x.to(torch.bfloat16 if has_bfloat16(x.device) else torch.float32)
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.T if tall else x
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
 
 
 def optimizers(network: EccoMamba, kind: str, lr: float, weight_decay: float) -> list[torch.optim.Optimizer]:
-    layers, rest = network.parameter_groups(weight_decay)
+    layers, *rest = network.parameter_groups(weight_decay)
     # Heads, stems and depthwise kernels are not the square-ish maps that Muon is made for.
     wide = [weight for weight in layers["params"] if kind == "muon" and min(weight.shape[:2]) >= 16]
     layers["params"] = [weight for weight in layers["params"] if not any(weight is each for each in wide)]
-    adam = torch.optim.AdamW([layers, rest], lr=lr, betas=(0.9, 0.99), fused=True)
+    adam = torch.optim.AdamW([layers, *rest], lr=lr, betas=(0.9, 0.99), fused=True)
     return [adam, Muon(wide, lr, weight_decay)] if wide else [adam]
+
+
+def set_learning_rate(solvers: Iterable[torch.optim.Optimizer], rate: float) -> None:
+    """A group may ask for a `share` of the rate. On CUDA it is a tensor, so that a recorded step sees it."""
+    for solver in solvers:
+        for group in solver.param_groups:
+            own, device = rate * group.get("share", 1), next((p.device for p in group["params"]), None)
+            group["capturable"] = device is not None and device.type == "cuda"
+            if not group["capturable"]:
+                group["lr"] = own
+            elif isinstance(group["lr"], Tensor) and group["lr"].device == device:
+                group["lr"].fill_(own)
+            else:
+                group["lr"] = torch.tensor(own, device=device)

@@ -40,7 +40,7 @@ class Rehearsal:
     def sampler(self, side: int, seed: int) -> Sampler | None:
         shares = ((self._restyled, RESTYLED_SHARE), (self._remembered, 1 - RESTYLED_SHARE))
         sources = [(store, share) for store, share in shares if store.entries]
-        return Sampler(sources, side, self.teacher.device, seed) if sources else None
+        return Sampler(sources, side, seed) if sources else None
 
     def inputs(self, sampler: Sampler, batch: int) -> Tensor:
         """One sample scan alone is not worth half of the time."""
@@ -54,8 +54,7 @@ class Rehearsal:
     @torch.no_grad()
     def pull_back(self, student: EccoMamba, learning_rate: float) -> None:
         """This bounds the drift, however long the run."""
-        for weight, first in zip(student.parameters(), self._first, strict=True):
-            weight.lerp_(first, min(PULL * learning_rate, 1))
+        torch._foreach_lerp_(list[Tensor](student.parameters()), self._first, min(PULL * learning_rate, 1))
 
 
 def _labelled_samples(teacher: Segmenter) -> list[Labelled]:
@@ -78,11 +77,11 @@ def _restyle(new: SliceStore, into: SliceStore, teacher: Segmenter) -> None:
 
     That curve undoes a shift in appearance, so the copies stand in for the teacher's own data.
     """
-    batch = Sampler([(new, 1)], 128, teacher.device, seed=0).batch(16)
+    batch = Sampler([(new, 1)], 128, seed=0).batch(16)
     black, white = teacher.card.preprocessing.scale
 
     def loss(curve: np.ndarray) -> float:
-        chances = teacher.predict(_through(batch.images, curve) * (white - black) + black)
+        chances = teacher.predict(_through(batch.images, curve) * (white - black) + black).cpu()
         return partial_loss((chances + 1e-6).log(), batch.labels, batch.unknown, 0.8).item()
 
     rising = [KNOTS**gamma for gamma in (1, 0.33, 0.6, 1.7, 3)]
@@ -100,4 +99,4 @@ def _restyle(new: SliceStore, into: SliceStore, teacher: Segmenter) -> None:
 
 
 def _through(image: Tensor, curve: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.interp(image.cpu().numpy(), KNOTS, curve)).to(image)
+    return torch.from_numpy(np.interp(image.numpy(), KNOTS, curve)).to(image)

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 
 from eccomamba_app.training.store import FINE, SliceStore
 
+KNOTS = 5  # of a warp, along each side
+
 
 class Batch(NamedTuple):
     images: torch.Tensor  # (n, channels, side, side), from 0 to 1
@@ -18,19 +20,20 @@ class Batch(NamedTuple):
 
 
 class Sampler:
-    def __init__(
-        self, sources: Sequence[tuple[SliceStore, float]], side: int, device: torch.device, seed: int
-    ) -> None:
+    def __init__(self, sources: Sequence[tuple[SliceStore, float]], side: int, seed: int) -> None:
         """`sources` pairs each store with its share of the crops."""
         self.stores = [store for store, _ in sources]
         self.card = self.stores[0].card
         self.side = side
-        self.device = device
         self.random = np.random.default_rng(seed)
         self._shares = np.cumsum([share for _, share in sources])
         self._weights = [np.cumsum([entry.weight for entry in store.entries]) for store in self.stores]
-        steps = torch.arange(side, device=device) - (side - 1) / 2
-        self._offsets = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), dim=-1)
+        self._steps = np.arange(side, dtype=np.float32) - (side - 1) / 2
+        # What each knot adds to each pixel along one axis.
+        spread = F.interpolate(
+            torch.eye(KNOTS)[None, None], (side, KNOTS), mode="bicubic", align_corners=True
+        )
+        self._spread = spread[0, 0].numpy()
 
     def batch(self, size: int) -> Batch:
         black, white = self.card.preprocessing.scale
@@ -42,14 +45,12 @@ class Sampler:
             image, label = store.read(index)
             unknown[place, list(store.entries[index].known)] = False
             grid = self._grid(self._centre(label.numpy(), store.unsure), image.shape[1:])
-            image = (image.to(self.device) - black) / (white - black)
+            image = (image - black) / (white - black)
             # Bilinear sampling alone would train on slices that are blurrier than those at inference.
             mode = "bicubic" if self.random.random() < 0.5 else "bilinear"
             images.append(F.grid_sample(image[None], grid, mode, align_corners=False))
-            labels.append(
-                F.grid_sample(label.to(self.device).float()[None, None], grid, "nearest", align_corners=False)
-            )
-        return Batch(torch.cat(images), torch.cat(labels)[:, 0].long(), unknown.to(self.device))
+            labels.append(F.grid_sample(label.float()[None, None], grid, "nearest", align_corners=False))
+        return Batch(torch.cat(images), torch.cat(labels)[:, 0].long(), unknown)
 
     def _draw(self, cumulative: np.ndarray) -> int:
         return int(np.searchsorted(cumulative, self.random.random() * cumulative[-1]))
@@ -76,11 +77,12 @@ class Sampler:
         if free and random.random() < 0.5:
             zoom[0] *= -1
         turn = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
-        points = self._offsets @ self._tensor(zoom[:, None] * turn) + self._tensor(centre)
+        across, down = (zoom[:, None] * turn).astype(np.float32)[:, :, None, None]
+        points = (across * self._steps + centre.astype(np.float32)[:, None, None]) + down * self._steps[
+            :, None
+        ]
         if random.random() < 0.5:
-            knots = self._tensor(random.normal(0, random.uniform(1, 4), (1, 2, 5, 5)))
-            points += F.interpolate(knots, self.side, mode="bicubic", align_corners=True)[0].permute(1, 2, 0)
-        return (points * self._tensor(2 / np.array(shape[::-1])))[None]
-
-    def _tensor(self, values: np.ndarray) -> torch.Tensor:
-        return torch.as_tensor(values, dtype=torch.float32, device=self.device)
+            knots = random.normal(0, random.uniform(1, 4), (2, KNOTS, KNOTS)).astype(np.float32)
+            points += self._spread @ knots @ self._spread.T
+        points *= 2 / np.array(shape[::-1], np.float32)[:, None, None]
+        return torch.from_numpy(points).permute(1, 2, 0)[None]

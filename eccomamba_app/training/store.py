@@ -1,5 +1,6 @@
 """Preprocessed training slices, kept on disk so that memory does not grow with the data."""
 
+import mmap
 import tempfile
 from dataclasses import dataclass, replace
 
@@ -64,20 +65,26 @@ class SliceStore:
     ) -> None:
         self.entries.append(Entry(self._file.seek(0, 2), tuple(image.shape), known, weight))
         self._file.write(image.half().numpy().tobytes() + labels.numpy().tobytes())
+        self._file.flush()
 
     def read(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        channels, height, width = self.entries[index].shape
-        image = torch.empty(channels, height, width, dtype=torch.float16)
-        labels = torch.empty(FINE * height, FINE * width, dtype=torch.uint8)
-        self._file.seek(self.entries[index].offset)
-        self._file.readinto(image.numpy().data)
-        self._file.readinto(labels.numpy().data)
-        return image.float(), labels
+        entry = self.entries[index]
+        channels, height, width = entry.shape
+        middle = entry.offset + 2 * channels * height * width
+        # Forked workers share the file's position, so they must not seek.
+        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as stored:
+            image = bytearray(stored[entry.offset : middle])
+            labels = bytearray(stored[middle : middle + FINE**2 * height * width])
+        return (
+            torch.frombuffer(image, dtype=torch.float16).view(entry.shape).float(),
+            torch.frombuffer(labels, dtype=torch.uint8).view(FINE * height, FINE * width),
+        )
 
     def relabel(self, index: int, labels: torch.Tensor) -> None:
         entry = self.entries[index]
         self._file.seek(entry.offset + 2 * int(np.prod(entry.shape)))
         self._file.write(labels.numpy().tobytes())
+        self._file.flush()
 
 
 def _resampled(labels: np.ndarray, shape: tuple[int, int]) -> torch.Tensor:
