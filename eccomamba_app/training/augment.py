@@ -38,11 +38,11 @@ def _ct_contrast(image: Tensor, labels: Tensor, card: Card, random: Random) -> T
         bone = ((hu - 200) / 60).clamp(0, 1) * ~structures
         hu = hu - random.uniform(0.2, 0.92) * (hu - random.uniform(30, 50)).relu() * (1 - bone)
     if random.random() < 0.25:  # another phase, or a fatty liver
-        hu = hu + _per_structure(labels, card, random.normal(0, 22, len(card.labels)))
+        hu = hu + _per_structure(labels, card, 18 * random.standard_t(4, len(card.labels)))
     tissue = ((hu - low) / 60).clamp(0, 1)  # air stays air
     hu = hu + tissue * (random.normal(0, 10) + random.normal(0, 0.12) * (hu - 20))
-    if random.random() < 0.08:  # a very low dose
-        hu = hu + tissue * random.uniform(35, 75) * torch.randn_like(hu)
+    if random.random() < 0.12:  # a very low dose
+        hu = hu + tissue * random.uniform(35, 95) * torch.randn_like(hu)
     if random.random() < 0.3:  # exports clipped to a display window
         hu = hu.clamp(random.choice([-160, -125, -125, 0]), random.uniform(240, 300))
     return (hu - low) / (high - low)

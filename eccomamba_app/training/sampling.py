@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from eccomamba_app.training.store import FINE, SliceStore
 
 KNOTS = 5  # of a warp, along each side
+WARP_PIXELS = 1, 4
 
 
 class Batch(NamedTuple):
@@ -82,7 +83,7 @@ class Sampler:
             :, None
         ]
         if random.random() < 0.5:
-            knots = random.normal(0, random.uniform(1, 4), (2, KNOTS, KNOTS)).astype(np.float32)
+            knots = random.normal(0, random.uniform(*WARP_PIXELS), (2, KNOTS, KNOTS)).astype(np.float32)
             points += self._spread @ knots @ self._spread.T
         points *= 2 / np.array(shape[::-1], np.float32)[:, None, None]
         return torch.from_numpy(points).permute(1, 2, 0)[None]
