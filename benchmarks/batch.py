@@ -13,16 +13,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import torch
 
+from benchmarks.scans import ct
 from benchmarks.timing import best
-from eccomamba_app import io
 from eccomamba_app.batch.jobs import find_jobs
 from eccomamba_app.batch.request import Request
 from eccomamba_app.batch.run import label_all
 from eccomamba_app.segmenter import Segmenter
 from eccomamba_app.storage import shipped
-from eccomamba_app.volume import Grid, Volume
 from tests.io.dicom_files import ct_series, save_all
 
 # A child's ru_maxrss starts at its parent's size, so the command reports its own peak.
@@ -40,12 +38,6 @@ voxels, affine = (numpy.load(f"{sys.argv[1]}/{name}.npy", mmap_mode="c") for nam
 Segmenter.load("abdomen").segment(Volume(voxels, Grid(voxels.shape, affine)))
 """
 IN_A_ROW = 5
-
-
-def resampled(image: Volume, shape: tuple[int, int, int]) -> Volume:
-    source = torch.from_numpy(image.voxels.T.astype(np.float32))[None, None]
-    voxels = torch.nn.functional.interpolate(source, shape[::-1], mode="trilinear")[0, 0].short().numpy().T
-    return Volume(voxels, Grid(shape, image.grid.affine * [*np.divide(image.grid.shape, shape), 1]))
 
 
 def command(*arguments: object) -> tuple[float, float]:
@@ -66,13 +58,12 @@ def main() -> None:
     parser.add_argument("--series", type=int, default=3, help="compared with ten times as many")
     parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
-    sample = io.read_volume(shipped("sample-data") / "example_ct.nii.gz")
     with TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["ECCOMAMBA_HOME"] = str(folder / "home")
         outputs = (folder / f"out{number}" for number in count())
 
-        large = resampled(sample, (512, 512, options.slices))
+        large = ct((512, 512, options.slices))
         exports = [save_all(ct_series(large), folder / f"large{number}") for number in range(IN_A_ROW)]
         np.save(folder / "voxels.npy", large.voxels)
         np.save(folder / "affine.npy", large.grid.affine)
@@ -96,7 +87,7 @@ def main() -> None:
         ):
             print(f"| {title} | {seconds:.2f} | {alone:.2f} | {seconds / alone:.2f} |")
 
-        small = resampled(sample, (256, 256, 20))
+        small = ct((256, 256, 20))
         print("\n| 256x256x20 CTs | Seconds | Peak MB | Time ratio | Memory ratio |\n|---|---|---|---|---|")
         exports = [save_all(ct_series(small), folder / f"small{n}") for n in range(10 * options.series)]
         figures = {

@@ -11,31 +11,26 @@ import numpy as np
 import SimpleITK as sitk
 from pydicom import dcmread
 
+from benchmarks.scans import ct
 from benchmarks.timing import best
 from eccomamba_app import io
 from eccomamba_app.io import dicom
 from eccomamba_app.io.dicom.objects import code_of
 from eccomamba_app.io.dicom.seg import ANATOMY
 from eccomamba_app.registry import Registry
-from eccomamba_app.storage import shipped
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.volume import Volume
 from tests.io.dicom_files import ct_series, save_all
 
 
 def phantom(slices: int) -> tuple[Volume, Volume]:
-    """The sample CT at 512x512 with a scanner's noise, and eight ellipsoids that span a third of it each."""
-    sample = io.read_volume(shipped("sample-data") / "example_ct.nii.gz")
-    shape = (512, 512, slices)
-    i, j, k = (np.arange(new) * old // new for new, old in zip(shape, sample.grid.shape, strict=True))
-    voxels = sample.voxels.T.astype(np.int16)[k][:, j][:, :, i].T
-    voxels = np.asfortranarray(voxels) + np.random.default_rng(0).integers(-20, 20, shape[::-1], np.int16).T
-    labels = np.zeros(shape, np.uint8, order="F")
+    """A CT at 512x512, and eight ellipsoids that span a third of it each."""
+    image = ct((512, 512, slices))
+    labels = np.zeros(image.grid.shape, np.uint8, order="F")
     x, y, z = np.ogrid[-1:1:100j, -1:1:140j, -1 : 1 : slices // 3 * 1j]
     for number in range(8):
         left, top, first = 50 + number % 4 * 100, 100 + number // 4 * 150, number * slices // 12
         box = labels[left : left + 100, top : top + 140, first : first + slices // 3]
         box[x**2 + y**2 + z**2 < 1] = number + 1
-    image = Volume(voxels, Grid(shape, np.diag([-0.7, -0.7, 1.5, 1])))
     return image, image.with_voxels(labels)
 
 

@@ -19,16 +19,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.ndimage import zoom
 
+from benchmarks.scans import saved_ct
 from eccomamba_app import Segmenter, io, scan
 from eccomamba_app.architecture import PRESETS
 from eccomamba_app.corrections import Session
 from eccomamba_app.devices import choose_device, has_bfloat16
 from eccomamba_app.network import EccoMamba, for_inference
 from eccomamba_app.network.vss import SS2D
-from eccomamba_app.storage import shipped
-from eccomamba_app.volume import Grid, Volume
 
 ROOT = Path(__file__).parents[1]
 TEST_SECONDS = 300
@@ -109,23 +107,12 @@ def graphs(device: torch.device) -> Iterator[Row]:
         yield work, f"{replayed:.2f} ms", f"without: {plain:.2f} ms", f"{plain / replayed:.1f}x", NONE
 
 
-def large_ct(shape: tuple[int, int, int]) -> Volume:
-    """The sample CT's field of view on a finer grid."""
-    small = io.read_volume(shipped("sample-data") / "example_ct.nii.gz")
-    factors = np.divide(shape, small.grid.shape)
-    voxels = zoom(small.voxels, factors, output=np.int16, order=1, mode="nearest", grid_mode=True)
-    to_small = np.diag([*(1 / factors), 1])
-    to_small[:3, 3] = (1 / factors - 1) / 2
-    return Volume(voxels, Grid(shape, small.grid.affine @ to_small))
-
-
 def requests(device: torch.device) -> Iterator[Row]:
     """A request's work without HTTP: read the file, segment, write the labels. Then clicks on the result."""
     shape = CT_SHAPE if device.type == "cuda" else (128, 128, 30)
     size, segmenter = "x".join(map(str, shape)), Segmenter.load("abdomen", device)
     with tempfile.TemporaryDirectory() as folder:
-        source, labels = Path(folder, "ct.nii.gz"), Path(folder, "labels.nrrd")
-        io.write_volume(large_ct(shape), source)
+        source, labels = saved_ct(shape, Path(folder, "ct.nii.gz")), Path(folder, "labels.nrrd")
         taken = milliseconds(lambda: segmenter.segment(source).save(labels), device)
         yield f"{size} CT, .nii.gz to .nrrd", f"{taken:.0f} ms", NONE, NONE, "1000 ms"
         image = io.read_volume(source)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.request import resampled_ct
+from benchmarks.scans import saved_ct
 from eccomamba_app import Segmenter, io, selection, training
 from eccomamba_app.corrections import Session
 from eccomamba_app.datasets import open_dataset
@@ -74,7 +74,7 @@ def main() -> None:
         os.environ["ECCOMAMBA_HOME"] = str(folder / "home")
         scans = {
             "cardiac": shipped("sample-data") / "synthetic_cardiac_mr.nii.gz",
-            "abdomen": resampled_ct((512, 512, 400), folder / "ct.nii.gz", 2),
+            "abdomen": saved_ct((512, 512, 400), folder / "ct.nii.gz", 2),
         }
         print("| Scan | Job | Python (s) | Command line (s) | HTTP (s) |\n|---|---|---|---|---|")
         for name, scan in scans.items():

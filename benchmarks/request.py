@@ -11,25 +11,10 @@ from statistics import median
 import numpy as np
 import SimpleITK as sitk
 
-from eccomamba_app.storage import shipped
+from benchmarks.scans import saved_ct
 from tests.server.harness import Server, Slicer, voxels_of
 
 CLICKS = 8
-
-
-def resampled_ct(size: tuple[int, int, int], path: Path, seed: int) -> Path:
-    """The sample CT on a finer grid, with a scanner's noise, which decides how well a file compresses."""
-    image = sitk.ReadImage(shipped("sample-data") / "example_ct.nii.gz", sitk.sitkInt16)
-    spacing = np.multiply(image.GetSpacing(), image.GetSize()) / size
-    grid = (image.GetOrigin(), spacing.tolist(), image.GetDirection())
-    fine = sitk.Resample(image, size, sitk.Transform(), sitk.sitkLinear, *grid, -1024)
-    voxels = sitk.GetArrayFromImage(fine)
-    noisy = sitk.GetImageFromArray(
-        voxels + np.random.default_rng(seed).integers(-15, 16, voxels.shape, np.int16)
-    )
-    noisy.CopyInformation(fine)
-    sitk.WriteImage(noisy, path, useCompression=True, compressionLevel=1)
-    return path
 
 
 def peak_gb(pid: int | str) -> float:
@@ -42,7 +27,7 @@ def ours(scan: Path, folder: Path) -> tuple[dict[str, float], float]:
     (studies := folder / "studies").mkdir()
     times: dict[str, list[float]] = {}
     with Server(studies, folder / "home") as server:
-        slicer = Slicer(server.url).load(resampled_ct((96, 96, 24), folder / "small.nii.gz", 1), "small")
+        slicer = Slicer(server.url).load(saved_ct((96, 96, 24), folder / "small.nii.gz", 1), "small")
         slicer.run("abdomen")  # waits for the server's own warm-up
         slicer.click("abdomen_clicks", "liver", (48, 48, 12))
         slicer.case, slicer.local = "ct", False
@@ -121,7 +106,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        scan = resampled_ct(tuple(arguments.size), Path(temporary) / "ct.nii.gz", 0)
+        scan = saved_ct(tuple(arguments.size), Path(temporary) / "ct.nii.gz", 0)
         times, memory = ours(scan, Path(temporary))
         print(f"| {'x'.join(map(str, arguments.size))} CT | Seconds | Peak memory (GB) |\n|---|---|---|")
         for name, seconds in times.items():

@@ -19,11 +19,11 @@ from eccomamba_app.errors import InputError
 from eccomamba_app.network import EccoMamba
 from eccomamba_app.registry import Registry
 from eccomamba_app.segmenter import Segmenter, network_of
-from eccomamba_app.storage import replacing
 from eccomamba_app.training import loop
+from eccomamba_app.training.checkpoint import Parts, resume, save
 from eccomamba_app.training.corrector_errors import Example, make_examples
 from eccomamba_app.training.corrector_hints import Tutor
-from eccomamba_app.training.optimizer import Muon
+from eccomamba_app.training.optimizer import Muon, set_learning_rate
 from eccomamba_app.training.recipe import Recipe
 from eccomamba_app.training.store import SliceStore
 
@@ -100,12 +100,8 @@ def fit(
     kernels = [weight for weight in network.parameters() if weight.ndim == 4 and len(weight) > 3]
     rest = [weight for weight in network.parameters() if weight.ndim < 4 or len(weight) <= 3]
     optimizers = [Muon(kernels, LEARNING_RATE, weight_decay=0.05), torch.optim.AdamW(rest, weight_decay=0)]
-    parts: list[torch.nn.Module | torch.optim.Optimizer] = [network, *optimizers]
-    done = 0
-    if checkpoint.exists():
-        done, states = torch.load(checkpoint, weights_only=True)
-        for part, state in zip(parts, states, strict=True):
-            part.load_state_dict(state)
+    parts: Parts = [network, *optimizers]
+    done, _ = resume(checkpoint, parts)
     for start in range(done, steps, round_steps):
         # A round depends only on the checkpoint before it, so an interruption does not change the result.
         tutor = Tutor(groups(start), np.random.default_rng(start))
@@ -113,13 +109,11 @@ def fit(
         for step in range(start, stop):
             network.zero_grad()
             _learn(network, tutor)
-            rate = LEARNING_RATE * min((step + 1) / 50, 1, 2 * (1 - step / steps))
+            set_learning_rate(optimizers, LEARNING_RATE * min((step + 1) / 50, 1, 2 * (1 - step / steps)))
             for optimizer in optimizers:
-                optimizer.param_groups[0]["lr"] = rate
                 optimizer.step()
             report("Training", step + 1, steps)
-        with replacing(checkpoint) as draft, draft.open("wb") as file:
-            torch.save((stop, [part.state_dict() for part in parts]), file)
+        save(checkpoint, parts, stop)
     return network.eval()
 
 

@@ -13,7 +13,7 @@ from eccomamba_app.devices import keep_freed_memory
 from eccomamba_app.errors import ModelError
 from eccomamba_app.network import EccoMamba
 from eccomamba_app.segmenter import Segmenter
-from eccomamba_app.storage import replacing
+from eccomamba_app.training.checkpoint import Parts, resume, save
 from eccomamba_app.training.feed import Feed
 from eccomamba_app.training.optimizer import optimizers, set_learning_rate
 from eccomamba_app.training.recipe import Progress, Recipe
@@ -49,7 +49,8 @@ def fit(
         if rehearsal and isinstance(module, nn.BatchNorm2d):
             module.eval()  # its statistics stand for all the earlier data
     solvers = optimizers(network, recipe.optimizer, recipe.learning_rate, recipe.weight_decay)
-    step, seconds = _resume(checkpoint, network, solvers) if checkpoint and checkpoint.exists() else (0, 0.0)
+    parts: Parts = [network, *solvers]
+    step, seconds = resume(checkpoint, parts)
     learn = make_step(network, solvers, recipe.dice_share, rehearsal, device)
     side = -(-(card.preprocessing.size or recipe.crop) // network.multiple) * network.multiple
     feed = Feed(sources, recipe.batch, side, hash((recipe.seed, step, rank())), rehearsal)
@@ -76,9 +77,9 @@ def fit(
                 progress(Progress(fraction, step, smoothed))
             if checkpoint and rank() == 0 and time.monotonic() - saved > CHECKPOINT_SECONDS:
                 saved = time.monotonic()
-                _save(checkpoint, network, solvers, step, saved - started)
+                save(checkpoint, parts, step, saved - started)
     if checkpoint and rank() == 0:
-        _save(checkpoint, network, solvers, step, time.monotonic() - started)
+        save(checkpoint, parts, step, time.monotonic() - started)
     network.eval()
     return step
 
@@ -95,19 +96,3 @@ def _fraction(recipe: Recipe, step: int, seconds: float, device: torch.device) -
 def _learning_rate(recipe: Recipe, fraction: float) -> float:
     falling = 1 - fraction if recipe.schedule == "linear" else (1 + math.cos(math.pi * fraction)) / 2
     return recipe.learning_rate * min(0.05 + fraction / WARM_UP, falling)
-
-
-def _save(
-    path: Path, network: EccoMamba, solvers: list[torch.optim.Optimizer], step: int, seconds: float
-) -> None:
-    states = [solver.state_dict() for solver in solvers]
-    with replacing(path) as draft, draft.open("wb") as file:
-        torch.save({"network": network.state_dict(), "optimizers": states, "done": (step, seconds)}, file)
-
-
-def _resume(path: Path, network: EccoMamba, solvers: list[torch.optim.Optimizer]) -> tuple[int, float]:
-    saved = torch.load(path, map_location="cpu", weights_only=True)
-    network.load_state_dict(saved["network"])
-    for solver, state in zip(solvers, saved["optimizers"], strict=True):
-        solver.load_state_dict(state)
-    return saved["done"]
