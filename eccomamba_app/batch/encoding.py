@@ -8,9 +8,10 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from eccomamba_app import io
-from eccomamba_app.batch.jobs import Job, fingerprint, sentence
+from eccomamba_app.batch.jobs import Job, sentence
 from eccomamba_app.batch.records import Record
 from eccomamba_app.card import Card
+from eccomamba_app.io.sources import fingerprint
 from eccomamba_app.volume import Volume
 
 if TYPE_CHECKING:

@@ -1,15 +1,14 @@
 """Turn the user's inputs into one job for each volume file, picture or DICOM series."""
 
-import hashlib
-import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from eccomamba_app import io
 from eccomamba_app.errors import InputError
+from eccomamba_app.io.sources import fingerprint, is_address, stamp_of, walk
 from eccomamba_app.volume import Volume
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ def find_jobs(inputs: Sequence[str | Path], progress: Callable[[int], None] | No
             continue
         path = Path(given).resolve() if Path(given).is_dir() else Path(given).absolute()
         if path.is_dir():
-            jobs += (_file_job(file, named=False) for file in _volume_files(path))
+            jobs += (_file_job(file, named=False) for file in walk(path) if io.suffix(file))
             others.append(path)
         elif not path.exists():
             raise InputError(f"There is no file or folder {given}.")
@@ -71,14 +70,6 @@ def find_jobs(inputs: Sequence[str | Path], progress: Callable[[int], None] | No
     return list({job.id: job for job in jobs}.values())
 
 
-def is_address(given: str | Path) -> bool:
-    return str(given).lower().startswith(("http://", "https://"))
-
-
-def fingerprint(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
-
-
 def printable(text: object) -> str:
     """Without control characters, or the stand-ins for a file name's undecodable bytes."""
     return "".join(letter if letter.isprintable() else " " for letter in str(text))
@@ -88,22 +79,12 @@ def sentence(clause: str | None) -> str:
     return f"{clause[0].upper()}{clause[1:].rstrip('.')}." if clause else ""
 
 
-def _volume_files(folder: Path) -> Iterator[Path]:
-    visited = set()  # links may form a loop
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(parent, name) for name in sorted(files) if io.is_volume_file(name))
-
-
 def _file_job(path: Path, named: bool) -> Job:
     status = path.stat() if path.exists() else path.lstat()  # a broken link fails when it is read
-    stamp = f"{status.st_size}-{status.st_mtime_ns}"
     place = path.parent.resolve() / path.name
-    return Job(fingerprint(str(place)), _slug(io.stem(path)), stamp, printable(path), place, named=named)
+    return Job(
+        fingerprint(str(place)), _slug(io.stem(path)), stamp_of(status), printable(path), place, named=named
+    )
 
 
 def _series_job(series: "Series") -> Job:

@@ -4,8 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
-from eccomamba_app.batch.jobs import fingerprint
 from eccomamba_app.errors import InputError
+from eccomamba_app.io.sources import fingerprint
 from eccomamba_app.storage import write_atomically
 
 

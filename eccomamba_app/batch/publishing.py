@@ -8,11 +8,12 @@ from pathlib import Path
 
 from eccomamba_app.batch import results
 from eccomamba_app.batch.folder import OutputFolder
-from eccomamba_app.batch.jobs import fingerprint, printable
+from eccomamba_app.batch.jobs import printable
 from eccomamba_app.batch.records import Record
 from eccomamba_app.batch.request import Request
 from eccomamba_app.batch.worker import Product
 from eccomamba_app.errors import EccoMambaError, InputError
+from eccomamba_app.io.sources import fingerprint
 from eccomamba_app.storage import write_atomically
 
 

@@ -12,11 +12,12 @@ from filelock import FileLock, Timeout
 
 from eccomamba_app.batch import publishing, results
 from eccomamba_app.batch.folder import OutputFolder
-from eccomamba_app.batch.jobs import Job, is_address
+from eccomamba_app.batch.jobs import Job
 from eccomamba_app.batch.records import Record
 from eccomamba_app.batch.request import Request
 from eccomamba_app.batch.worker import Product, Worker
 from eccomamba_app.errors import InputError
+from eccomamba_app.io.sources import is_address
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from eccomamba_app.io.dicom.rtstruct import build_rtstruct
 from eccomamba_app.io.dicom.seg import build_seg
 from eccomamba_app.io.dicom.seg_import import Imported, read_seg, segmentations_of
 from eccomamba_app.io.dicom.series import Series
-from eccomamba_app.io.dicom.web import Pacs, PacsError, display, is_address, root_of
+from eccomamba_app.io.dicom.web import Pacs, PacsError, display, root_of
+from eccomamba_app.io.sources import is_address
 
 __all__ = [
     "Finder",

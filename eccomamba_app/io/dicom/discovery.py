@@ -9,9 +9,10 @@ import numpy as np
 from eccomamba_app.errors import InputError
 from eccomamba_app.io.dicom import places
 from eccomamba_app.io.dicom.instances import File, Frame, Instance, Place
-from eccomamba_app.io.dicom.series import Series, digest
+from eccomamba_app.io.dicom.series import Series
 from eccomamba_app.io.dicom.stacks import NoStack, Stack, arrange, by_plane, grouped, heights, separate
-from eccomamba_app.io.dicom.web import Pacs, is_address
+from eccomamba_app.io.dicom.web import Pacs
+from eccomamba_app.io.sources import fingerprint, is_address
 from eccomamba_app.io.voxels import check_size
 
 WHOLE_CINE = 5  # slices; a cine with fewer may be one breath-hold of a stack
@@ -53,7 +54,7 @@ class Finder:
 
 def assemble(instances: Iterable[Instance]) -> list[Series]:
     groups = grouped(instances, _series_key)
-    series = [each for key, members in groups.items() for each in _describe(digest(key), members)]
+    series = [each for key, members in groups.items() for each in _describe(fingerprint(key), members)]
     return [_judge(each) for each in _join_cines(series)]
 
 
@@ -75,7 +76,7 @@ def _describe(series_id: str, instances: list[Instance]) -> Iterator[Series]:
     others = [instance for instance in instances if instance.reason]
     if others:
         files = tuple(instance.file for instance in others)
-        name = digest(series_id, "others") if frames else series_id
+        name = fingerprint(series_id, "others") if frames else series_id
         yield Series(name, files, reason=others[0].reason, damaged=others[0].damaged)
     planes = by_plane(frames)
     single = [part for part in planes if len({frame.position for frame in part}) == 1]
@@ -83,12 +84,12 @@ def _describe(series_id: str, instances: list[Instance]) -> Iterator[Series]:
         planes = [part for part in planes if len({frame.position for frame in part}) > 1]
         files = _files(frame for part in single for frame in part)
         reason = "it holds single slices in several directions, such as long-axis views or a scout"
-        yield Series(digest(series_id, "views"), files, reason=reason)
+        yield Series(fingerprint(series_id, "views"), files, reason=reason)
     for number, part in enumerate(planes):
-        name = digest(series_id, part[0].plane) if number else series_id
+        name = fingerprint(series_id, part[0].plane) if number else series_id
         try:
             for mark, stack in separate(part).items():
-                yield Series(digest(name, mark) if mark else name, _files(stack.frames), stack)
+                yield Series(fingerprint(name, mark) if mark else name, _files(stack.frames), stack)
         except NoStack as refusal:
             # Most MR series with repeated positions are diffusion or perfusion: whole, but not for us.
             faulty = part[0].file.header.modality == "CT" or part[0].file.header.says_cine

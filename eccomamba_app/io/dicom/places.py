@@ -1,11 +1,10 @@
 """DICOM files in folders and zips. A zip is read where it lies: nothing is unpacked to disk."""
 
-import os
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from io import BytesIO
 from pathlib import Path
 from typing import IO
@@ -24,6 +23,7 @@ from eccomamba_app.errors import InputError
 from eccomamba_app.io.dicom.instances import KEYWORDS, File, Instance, Place, damaged, parse
 from eccomamba_app.io.dicom.tags import Tags, describe
 from eccomamba_app.io.files import suffix
+from eccomamba_app.io.sources import is_hidden, stamp_of, walk
 from eccomamba_app.io.voxels import MAX_BYTES
 
 MAX_ZIP_FILES = 500_000
@@ -55,6 +55,9 @@ class Folder:
             yield file, _load(file, partial(_file_stamp, path), path.read_bytes)
 
 
+_folder = lru_cache(maxsize=1)(Folder)  # one object for a folder's files, in memory and in a pickle
+
+
 @dataclass(frozen=True)
 class Archive:
     origin: str
@@ -76,30 +79,18 @@ def scan(root: Path, known: Known) -> Iterator[Instance]:
         raise InputError(f"There is no file or folder {root}.")
     root = root.absolute()
     if not root.is_dir():
-        yield from _scan_file(Folder(str(root.parent)), root, known)
+        yield from _scan_file(root, known)
         return
     unreadable: list[OSError] = []
-    visited = set()
-    for parent, folders, names in os.walk(root, onerror=unreadable.append, followlinks=True):
-        real = os.path.realpath(parent)
-        folders[:] = [] if real in visited else sorted(name for name in folders if not _hidden(name))
-        if real not in visited:
-            visited.add(real)
-            place = Folder(parent)
-            for name in sorted(names):
-                if not _hidden(name) and not suffix(name):
-                    yield from _scan_file(place, Path(parent, name), known)
+    for path in walk(root, unreadable.append):
+        if not suffix(path):
+            yield from _scan_file(path, known)
     for error in unreadable:
         yield _unreadable(Path(error.filename), error)
 
 
-def _hidden(name: str) -> bool:
-    return any(part not in (".", "..") and part.startswith((".", "__MACOSX")) for part in name.split("/"))
-
-
 def _file_stamp(path: Path) -> str:
-    status = path.stat()
-    return f"{status.st_size}-{status.st_mtime_ns}"
+    return stamp_of(path.stat())
 
 
 def _member_stamp(archive: zipfile.ZipFile, name: str) -> str:
@@ -111,7 +102,8 @@ def _unreadable(path: Path, error: OSError) -> Instance:
     return damaged(File(Folder(str(path.parent)), path.name, ""), f"cannot be read: {error.strerror}")
 
 
-def _scan_file(place: Folder, path: Path, known: Known) -> Iterator[Instance]:
+def _scan_file(path: Path, known: Known) -> Iterator[Instance]:
+    place = _folder(str(path.parent))
     try:
         if not path.is_file():
             return
@@ -145,7 +137,7 @@ def _scan_zip(outer: File, path: Path, known: Known) -> Iterator[Instance]:
             yield damaged(outer, "needs a password. Unpack it yourself")
             return
         place = Archive(str(path))
-        for name in sorted({member.filename for member in members if not _hidden(member.filename)}):
+        for name in sorted({member.filename for member in members if not is_hidden(member.filename)}):
             file = File(place, name, _member_stamp(archive, name))
             if name.lower().endswith(".zip"):
                 yield damaged(file, "is a zip inside a zip. Unpack the outer one")

@@ -1,6 +1,5 @@
 """A series as discovery describes it, and the reading of its voxels."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,12 +11,9 @@ from eccomamba_app.errors import InputError
 from eccomamba_app.io.dicom.instances import File, Frame, Header
 from eccomamba_app.io.dicom.stacks import Stack, grouped
 from eccomamba_app.io.dicom.web import Remote
+from eccomamba_app.io.sources import fingerprint
 from eccomamba_app.io.voxels import rescale
 from eccomamba_app.volume import Grid, Volume
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +36,7 @@ class Series:
     @property
     def stamp(self) -> str:
         """Changes when a file is added, removed or rewritten."""
-        return digest(sorted((file.uid, file.stamp) for file in self.files))
+        return fingerprint(sorted((file.uid, file.stamp) for file in self.files))
 
     @property
     def origin(self) -> str:
@@ -89,7 +85,7 @@ class Series:
     @property
     def patient(self) -> str:
         """The same for one patient's series, without saying who it is."""
-        return digest(self.patient_id or self.study_uid or self.id)
+        return fingerprint(self.patient_id or self.study_uid or self.id)
 
     @property
     def grid(self) -> Grid:

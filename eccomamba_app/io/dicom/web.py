@@ -36,10 +36,6 @@ class PacsError(EccoMambaError):
     """A PACS cannot be reached, or refuses a request."""
 
 
-def is_address(source: str | Path) -> bool:
-    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
-
-
 def display(address: str) -> str:
     """Without the password, and without the query, which may name a patient."""
     parts = urlsplit(address)
