@@ -18,6 +18,10 @@ class Ledger:
     def is_ours(self, path: Path) -> bool:
         return path.is_file() and self._present_mark(path).exists()
 
+    def once_wrote(self, path: Path) -> bool:
+        """Whatever has become of the file since."""
+        return any(self.marks.glob(self._mark(path, "*").name))
+
     def check(self, path: Path) -> None:
         if os.path.lexists(path) and not self.overwrite and not self.is_ours(path):
             raise InputError(

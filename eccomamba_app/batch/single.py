@@ -32,7 +32,14 @@ def label_one(
     """Write the labels of the only scan in `inputs`, in the format that the file's name asks for."""
     if output.exists() and any(Path(given).exists() and output.samefile(given) for given in inputs):
         raise InputError(f"{output} is the scan itself. Choose another name for its labels.")
-    jobs = [job for job in find_jobs(inputs) if job.path != output.resolve()]
+    target = output.resolve()
+    ledger = Ledger(home() / "written", Path(target.anchor), overwrite)
+    jobs = []
+    for job in find_jobs(inputs):
+        if not (target.exists() and any(file.exists() and target.samefile(file) for file in job.files)):
+            jobs.append(job)
+        elif not ledger.once_wrote(target):
+            raise InputError(f"{output} is one of the inputs. Choose another name for the labels.")
     usable = [job for job in jobs if not (job.series and job.series.reason)] or jobs[:1]
     if len(usable) != 1:
         raise InputError(f"{output} names one file, but there are {len(usable)} scans. Give a folder to -o.")
@@ -45,9 +52,7 @@ def label_one(
         raise InputError(f"Cannot write {output.name}. {why} Choose .nii.gz or .seg.nrrd.")
     if suffix == ".dcm" and job.series and job.series.phases > 1:
         raise InputError("A cine takes one DICOM file for each phase. Give a folder to -o.")
-    output = output.resolve()
-    ledger = Ledger(home() / "written", Path(output.anchor), overwrite)
-    ledger.check(output)
+    ledger.check(target)
 
     with closing(Worker(request)) as worker:
         try:
@@ -58,7 +63,7 @@ def label_one(
         content, *_ = encoding.dicom_files(labelled, (*request.formats, "seg")[0]).values()
     else:
         content = encoding.volume_file(labelled.labels, suffix, labelled.card)
-    ledger.write(output, content)
+    ledger.write(target, content)
     return labelled.record
 
 

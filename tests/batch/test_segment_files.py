@@ -264,3 +264,23 @@ def test_pictures_go_to_the_only_picture_model(segment, tmp_path, out):
     )
     assert segment(tmp_path / "skin.jpg", "-o", out)[0] == 0
     assert io.read_labels(out / "skin/skin.png").voxels.shape == (60, 40, 1)
+
+
+def test_one_file_never_replaces_a_scan_in_the_input_folder(segment, scans):
+    (scans / "c.nii.gz").unlink()
+    before = (scans / "a.nii.gz").read_bytes()
+    status, text = segment(scans, "-o", scans / "a.nii.gz", "--overwrite")
+    assert (status, (scans / "a.nii.gz").read_bytes()) == (1, before)
+    assert "one of the inputs" in text
+
+    (scans / "a.nii.gz").unlink()
+    assert segment(scans, "-o", scans / "labels.nii.gz")[0] == 0
+    (scans / "labels.nii.gz").write_bytes(b"edited")
+    assert segment(scans, "-o", scans / "labels.nii.gz", "--overwrite")[0] == 0
+
+
+def test_naming_the_wrong_model_takes_nothing_from_an_earlier_result(segment, scans, out):
+    assert segment(scans / "a.nii.gz", "-o", out)[0] == 0
+    rows = table(out)
+    assert segment(scans / "a.nii.gz", "-o", out, "--model", "abdomen")[0] == 1
+    assert rows and table(out) == rows
