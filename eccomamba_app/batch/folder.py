@@ -43,6 +43,17 @@ class OutputFolder:
     def forget(self, record: Record) -> None:
         self._record_file(record.id).unlink()
 
+    def reassign(self, record: Record, id: str, source: str) -> None:
+        """Give a result to the same scan in another place."""
+        with self.lock:
+            record = self.record(record.id) or record
+            moved = record.model_copy(update={"id": id, "source": source})
+            if self.masks_file(record).exists():
+                write_atomically(self.masks_file(moved), self.masks_file(record).read_bytes())
+            self.save(moved)
+            self.forget(record)
+            self.masks_file(record).unlink(missing_ok=True)
+
     def masks_file(self, record: Record) -> Path:
         return self.state / "masks" / f"{record.id}-{record.labels_hash[:16]}.npz"
 

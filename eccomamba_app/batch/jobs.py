@@ -83,14 +83,14 @@ def _file_job(path: Path, named: bool) -> Job:
     status = path.stat() if path.exists() else path.lstat()  # a broken link fails when it is read
     place = path.parent.resolve() / path.name
     return Job(
-        fingerprint(str(place)), _slug(io.stem(path)), stamp_of(status), printable(path), place, named=named
+        fingerprint(str(place)), slug(io.stem(path)), stamp_of(status), printable(path), place, named=named
     )
 
 
 def _series_job(series: "Series") -> Job:
-    title = _slug(f"{series.modality} {series.number or ''} {series.description}")
+    title = slug(f"{series.modality} {series.number or ''} {series.description}")
     return Job(series.id, f"{title}_{series.id[:8]}", series.stamp, printable(series.origin), series=series)
 
 
-def _slug(text: str) -> str:
+def slug(text: str) -> str:
     return re.sub(r"[^\w-]+", "_", text).strip("_-").encode()[:100].decode(errors="ignore") or "scan"

@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from eccomamba_app.batch import publishing, results
+from eccomamba_app.batch import placing, publishing, results
 from eccomamba_app.batch.folder import OutputFolder
 from eccomamba_app.batch.jobs import Job
 from eccomamba_app.batch.records import Record
@@ -45,7 +45,7 @@ def label_all(
     folder = OutputFolder(output, overwrite)
     with _alone_in(folder):
         folder.check_reports()
-        jobs = _placed(jobs, folder)
+        jobs = placing.place(jobs, folder)
         inputs = {job.path for job in jobs}
         finished = {job.id: record for job in jobs if (record := _finished(job, folder, request))}
         waiting = [job for job in jobs if job.id not in finished]
@@ -85,23 +85,6 @@ def _alone_in(folder: OutputFolder) -> Iterator[None]:
                     if draft.is_file():
                         draft.unlink()
         yield
-
-
-def _placed(jobs: Sequence[Job], folder: OutputFolder) -> list[Job]:
-    """Each job with a folder name of its own, without our outputs where they lie among the inputs."""
-    records = {record.id: record for record in folder.records()}
-    ours = {path for record in records.values() for path in folder.files(record)}
-    wanted = [job for job in jobs if not ours.issuperset(job.files)]
-    for id in records.keys() - {job.id for job in wanted}:
-        if not records[id].outputs:  # a complaint about an input that is no longer given
-            folder.forget(records.pop(id))
-    taken = {record.name.casefold() for record in records.values()}
-    placed = []
-    for job in wanted:
-        name = f"{job.name}_{job.id[:8]}" if job.name.casefold() in taken else job.name
-        placed.append(replace(job, name=records[job.id].name if job.id in records else name))
-        taken.add(placed[-1].name.casefold())
-    return placed
 
 
 def _finished(job: Job, folder: OutputFolder, request: Request) -> Record | None:

@@ -284,3 +284,34 @@ def test_naming_the_wrong_model_takes_nothing_from_an_earlier_result(segment, sc
     rows = table(out)
     assert segment(scans / "a.nii.gz", "-o", out, "--model", "abdomen")[0] == 1
     assert rows and table(out) == rows
+
+
+def test_moved_scans_keep_their_results_and_corrections(segment, scans, out, phantom, inferred):
+    assert segment(scans, "-o", out)[0] == 0
+    image, card = phantom.frames[0], Registry().serving("cardiac").card
+    results.renew(image, image.with_voxels(phantom.truth[..., 0]), card)
+    inferred.clear()
+    moved = scans.rename(scans.with_name("moved"))
+    assert segment(moved, "-o", out)[0] == 0
+    assert (inferred, sorted(report(out))) == ([], ["a", "b", "c"])
+    assert {(row["source"], row["labels"]) for row in table(out) if row["series"] == "a"} == {
+        (str(moved / "a.nii.gz"), "corrected")
+    }
+    assert results.find(image).model == "cardiac"
+
+
+def test_scans_of_one_name_are_told_apart_by_their_folders(segment, tmp_path, out, phantom):
+    for patient, frame in zip(("anna", "ben", "carl"), phantom.frames, strict=False):
+        io.write_volume(frame, tmp_path / patient / "mr.nii")
+    assert segment(tmp_path / "anna", tmp_path / "ben", "-o", out)[0] == 0
+    (tmp_path / "anna/mr.nii").unlink()  # another scan of that name and size has not moved from here
+    assert segment(tmp_path / "ben", tmp_path / "carl", "-o", out)[0] == 0
+    assert {name: entry["source"] for name, entry in report(out).items()} == {
+        f"{patient}_mr": str(tmp_path / patient / "mr.nii") for patient in ("anna", "ben", "carl")
+    }
+
+
+def test_another_runs_outputs_are_no_scans(segment, scans):
+    assert segment(scans, "-o", scans / "first")[0] == 0
+    assert segment(scans, "-o", scans / "second", "--model", "cardiac")[0] == 0
+    assert sorted(report(scans / "second")) == ["a", "b", "c"]

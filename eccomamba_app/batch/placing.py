@@ -1,0 +1,66 @@
+"""Which jobs a run has, and each one's record and name in the output folder."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from eccomamba_app import io
+from eccomamba_app.batch.folder import STATE, OutputFolder
+from eccomamba_app.batch.jobs import Job, slug
+from eccomamba_app.batch.records import Record
+from eccomamba_app.errors import InputError
+
+
+def place(jobs: Sequence[Job], folder: OutputFolder) -> list[Job]:
+    jobs = _without_outputs(jobs, folder)
+    _follow_moves(jobs, folder)
+    records = {record.id: record for record in folder.records()}
+    for id in records.keys() - {job.id for job in jobs}:
+        if not records[id].outputs:  # a complaint about an input that is no longer given
+            folder.forget(records.pop(id))
+    taken = {record.name.casefold() for record in records.values()}
+    uses = Counter(job.name.casefold() for job in jobs)
+    placed = []
+    for job in jobs:
+        name = job.name
+        if job.path and (uses[name.casefold()] > 1 or name.casefold() in taken):
+            name = f"{slug(job.path.parent.name)}_{name}"  # as in patient1/ct.nii.gz, patient2/ct.nii.gz
+        if name.casefold() in taken:
+            name = f"{name}_{job.id[:8]}"
+        placed.append(replace(job, name=records[job.id].name if job.id in records else name))
+        taken.add(placed[-1].name.casefold())
+    return placed
+
+
+def _without_outputs(jobs: Sequence[Job], folder: OutputFolder) -> list[Job]:
+    """This folder, and those of other runs, may lie among the inputs."""
+    around = {job.files[0].parent.parent for job in jobs if not job.named}
+    owners = [folder, *(OutputFolder(path) for path in around - {folder.path} if (path / STATE).is_dir())]
+    ours = {path for owner in owners for record in owner.records() for path in owner.files(record)}
+    return [job for job in jobs if not ours.issuperset(job.files)]
+
+
+def _follow_moves(jobs: Sequence[Job], folder: OutputFolder) -> None:
+    """A file's id comes from its path, so a moved scan would be labelled and counted a second time."""
+    records, ids = folder.records(), {job.id for job in jobs}
+    known = {record.id for record in records}
+    lost: dict[tuple[str, ...], list[Record]] = {}
+    for record in records:
+        if record.status == "done" and record.id not in ids and not Path(record.source).exists():
+            lost.setdefault(_likeness(record.source, record.stamp), []).append(record)
+    for job in jobs:
+        if job.id in known or not (alike := lost.get(_likeness(job.source, job.stamp))):
+            continue
+        try:
+            contents = [io.content_hash(image) for image in job.read()]
+        except InputError:
+            continue  # the worker reports it
+        if found := next((record for record in alike if record.contents == contents), None):
+            alike.remove(found)
+            folder.reassign(found, job.id, job.source)
+
+
+def _likeness(source: str, stamp: str) -> tuple[str, ...]:
+    """The name and size, which a copy keeps too."""
+    return Path(source).name, stamp.partition("-")[0]
