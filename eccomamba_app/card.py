@@ -1,6 +1,7 @@
 """The model card: all that is needed to use a set of weights, and where they came from."""
 
 import re
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -114,7 +115,7 @@ class Card(_Value):
     @classmethod
     def read(cls, path: Path) -> "Card":
         try:
-            return cls.model_validate_json(path.read_bytes())
+            return cls.model_validate_json(path.read_bytes().removeprefix(BOM_UTF8))
         except OSError as error:
             raise ModelError(f"Cannot read the model card {path}: {error.strerror}.") from error
         except ValidationError as error:

@@ -25,8 +25,13 @@ def pack(phases: Sequence[Volume]) -> tuple[bytes, str]:
     ).hexdigest()
 
 
+def grid_of(packed: Path | BytesIO) -> Grid:
+    with np.load(packed) as arrays:
+        return Grid(tuple(arrays["shape"]), arrays["affine"])
+
+
 def unpack(path: Path, phase: int) -> Volume:
+    grid = grid_of(path)
     with np.load(path) as arrays:
-        grid = Grid(tuple(arrays["shape"]), arrays["affine"])
         flat = np.repeat(arrays[f"values{phase}"], arrays[f"lengths{phase}"])
     return Volume(flat.reshape(grid.shape, order="F"), grid)

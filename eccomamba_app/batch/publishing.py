@@ -4,9 +4,10 @@ The record is saved last: until then the series counts as unfinished, and a new 
 """
 
 from collections.abc import Container
+from io import BytesIO
 from pathlib import Path
 
-from eccomamba_app.batch import results
+from eccomamba_app.batch import masks, results
 from eccomamba_app.batch.folder import OutputFolder
 from eccomamba_app.batch.jobs import printable
 from eccomamba_app.batch.records import Record
@@ -23,18 +24,24 @@ def signature(record: Record, request: Request) -> str:
     return fingerprint(record.stamp, request.formats, models, record.model is None and request.forced)
 
 
+def card_fingerprint(record: Record, request: Request) -> str | None:
+    cards = (card for card in request.cards if card.name == record.model)
+    used = {"labels", "preprocessing", "anatomy", "views"}
+    return next((fingerprint(card.model_dump(include=used, exclude_defaults=True)) for card in cards), None)
+
+
 def publish(
     product: Product, folder: OutputFolder, request: Request, inputs: Container[Path | None]
 ) -> Record:
     record = product.record
-    record.signature = signature(record, request)
+    record.signature, record.card = signature(record, request), card_fingerprint(record, request)
     with folder.lock:
         earlier = folder.record(record.id)
         if (
             earlier
             and earlier.corrected
-            and earlier.contents == record.contents
             and not folder.ledger.overwrite
+            and _same_scan(earlier, product, folder)
         ):
             # The files were only copied or touched, so a person's labels still hold.
             record = earlier.model_copy(update={"status": "done", "reason": "", "stamp": record.stamp})
@@ -77,6 +84,14 @@ def store(record: Record, folder: OutputFolder, address: str | None) -> Record:
             record.stored_in += reached
             folder.save(record)
     return record
+
+
+def _same_scan(earlier: Record, product: Product, folder: OutputFolder) -> bool:
+    """A repaired header leaves the voxels as they were, but not the volumes or the sides."""
+    if earlier.contents != product.record.contents:
+        return False
+    path = folder.masks_file(earlier)
+    return not path.exists() or masks.grid_of(path).matches(masks.grid_of(BytesIO(product.masks)))
 
 
 def _write(

@@ -23,6 +23,7 @@ class Record(BaseModel):
     status: Status
     reason: str = ""  # why it was skipped or failed, or what to know about its outputs
     signature: str = ""  # of the input, options and model version: while it holds, nothing is redone
+    card: str | None = None  # the fingerprint of the model's card, which its owner may edit
 
     patient_id: str = ""
     study_date: str = ""

@@ -97,6 +97,7 @@ def _finished(job: Job, folder: OutputFolder, request: Request) -> Record | None
     return (
         record
         if record.signature == publishing.signature(record, request)
+        and record.card in (None, publishing.card_fingerprint(record, request))
         and all(map(intact, folder.files(record)))
         else None
     )

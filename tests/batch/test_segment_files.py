@@ -315,3 +315,28 @@ def test_another_runs_outputs_are_no_scans(segment, scans):
     assert segment(scans, "-o", scans / "first")[0] == 0
     assert segment(scans, "-o", scans / "second", "--model", "cardiac")[0] == 0
     assert sorted(report(scans / "second")) == ["a", "b", "c"]
+
+
+def test_an_edited_card_is_applied_by_the_next_run(segment, scans, out, inferred):
+    registry = Registry()
+    served = registry.serving("cardiac")
+    stored = registry.promote("cardiac", registry.add(served.card, served.read_weights(), "").version)
+    assert segment(scans / "a.nii.gz", "-o", out)[0] == 0
+    card = stored.folder / "card.json"
+    edited = card.read_text().replace('"flip_rows": false', '"flip_rows": true')
+    card.write_text(edited, encoding="utf-8-sig")  # as Notepad may save it
+    for _ in range(2):
+        assert segment(scans / "a.nii.gz", "-o", out)[0] == 0
+    assert inferred == ["a.nii.gz"] * 2
+
+
+def test_a_repaired_header_renews_corrected_measurements(segment, scans, out, phantom):
+    assert segment(scans / "a.nii.gz", "-o", out)[0] == 0
+    image, card = phantom.frames[0], Registry().serving("cardiac").card
+    results.renew(image, image.with_voxels(phantom.truth[..., 0]), card)
+    thinner = Grid(image.grid.shape, image.grid.affine * [1, 1, 0.8, 1])
+    io.write_volume(Volume(image.voxels, thinner), scans / "a.nii.gz")
+    assert segment(scans / "a.nii.gz", "-o", out)[0] == 0
+    assert {row["labels"] for row in table(out)} == {"automatic"}
+    assert io.read_grid(out / "a/a.nii.gz").matches(thinner)
+    assert np.array_equal(io.read_labels(out / "a/a.corrected.seg.nrrd").voxels, phantom.truth[..., 0])
