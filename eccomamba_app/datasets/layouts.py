@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -112,12 +113,15 @@ def _datastore(folder: Path) -> Iterator[Case]:
 def _pairs(image_folder: Path, label_folder: Path, description: _Description) -> Iterator[Case]:
     """Each label with the image of the same name. Images without a label are left out."""
     images = _files(image_folder)
+    labels: dict[Path, Path] = {}
     for name, label in _files(label_folder).items():
         if name not in images and f"{name}_0000" not in images:
             name = _MASK_ENDING.sub("", name)
         image = images.get(name) or images.get(f"{name}_0000")
         if image is None:
             raise InputError(f"The label {label} has no image of the same name in {image_folder}.")
+        if labels.setdefault(image, label) != label:
+            raise InputError(f"{labels[image]} and {label.name} both label {image.name}. Remove one.")
         if name not in images and f"{name}_0001" in images:
             raise InputError(f"{name} in {image_folder} has several channels. Keep only the one to train on.")
         yield _described(name, image, label, description)
@@ -160,21 +164,27 @@ def _with_listed_splits(folder: Path, cases: list[Case]) -> list[Case]:
         return cases
     splits: dict[str, Split] = {}
     for split, patients in _read(path, dict[Split, list[str]]).items():
-        for patient in patients:
+        for patient in map(_composed, patients):
             if splits.setdefault(patient, split) != split:
                 raise InputError(f"{path} lists {patient} under both {splits[patient]} and {split}.")
     placed, found = [], False
     for case in cases:
-        name = case.id.rpartition("/")[2]
+        name = _composed(case.id.rpartition("/")[2])
         beginnings = [name[: separator.start()] for separator in re.finditer(r"[-_ .]|$", name)]
         listed = next(
-            (patient for patient in (*reversed(beginnings), case.patient) if patient in splits), None
+            (patient for patient in (*reversed(beginnings), _composed(case.patient)) if patient in splits),
+            None,
         )
         placed.append(case if listed is None else replace(case, patient=listed, split=splits[listed]))
         found |= listed is not None
     if cases and splits and not found:
         raise InputError(f"{path} lists none of the patients here, such as {cases[0].patient}.")
     return placed
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent in a file name as a character of its own, and editors do not."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _read(path: Path, shape: type[T]) -> T:

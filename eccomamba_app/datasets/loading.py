@@ -34,16 +34,39 @@ def load_case(case: Case, card: Card) -> Labelled:
         for name in filter(ids.__contains__, masks):
             labels[masks[name]] = ids[name]
     if not grid.matches(image.grid):
-        raise InputError(
-            f"The label {case.label} ({grid}) is not on the grid of {case.image} ({image.grid}). "
-            "Export the label with the image as its reference volume."
-        )
+        placed = _placed(labels, grid, image.grid, may_be_cropped=segments is not None)
+        if placed is None:
+            raise InputError(
+                f"The label {case.label} ({grid}) is not on the grid of {case.image} ({image.grid}). "
+                "Export the label with the image as its reference volume."
+            )
+        labels = placed
     picture = io.is_picture(case.image)
     if picture:
         image = _as_scan(case, card, image)
     known = frozenset(ids[name] for name in ids if case.known is None or name in case.known)
     stated = case.spacing_mm is not None and case.hu_range is not None
     return Labelled(image, image.with_voxels(labels), known, picture and not stated)
+
+
+def _placed(labels: np.ndarray, grid: Grid, target: Grid, may_be_cropped: bool) -> np.ndarray | None:
+    """The labels in the target's storage order, if they lie on its voxels.
+
+    Slicer reverses the slices of a left-handed scan, and may crop a .seg.nrrd to its segments.
+    """
+    to_target = np.rint(np.linalg.solve(target.affine, grid.affine)).astype(int)
+    turn = to_target[:3, :3]
+    if not np.array_equal(turn @ turn.T, np.eye(3)) or not grid.matches(
+        Grid(grid.shape, target.affine @ to_target)
+    ):
+        return None
+    backwards = turn.sum(axis=1) < 0
+    labels = np.flip(labels.transpose(np.abs(turn).argmax(axis=1)), tuple(np.flatnonzero(backwards)))
+    before = to_target[:3, 3] - backwards * (np.array(labels.shape) - 1)
+    margins = np.column_stack([before, target.shape - before - labels.shape])
+    if margins.min() < 0 or (margins.any() and not may_be_cropped):
+        return None
+    return np.asfortranarray(np.pad(labels, margins))
 
 
 def _match(case: Case, card: Card, stored: set[str]) -> dict[str, int]:

@@ -8,6 +8,7 @@ from eccomamba_app import io
 from eccomamba_app.datasets import load_case, open_dataset, patient_of
 from eccomamba_app.errors import InputError
 from eccomamba_app.volume import Grid, Volume
+from tests.core.storage_orders import ORDERS, stored_as
 from tests.measure.cards import HEART, card_of
 
 CARD = card_of("liver", "left kidney", "spleen")
@@ -94,6 +95,7 @@ def test_binary_pictures_take_their_folders_name_or_the_only_label(tmp_path):
         ({"labelsTr/a.nii": VALUES * 77}, r"no name \(77, 154, 231\)"),
         ({"labelsTr/b.nii": VALUES}, "no image of the same name"),
         ({"labelsTr/a.nrrd": VALUES}, "name the same case"),
+        ({"labelsTr/a_mask.nii": VALUES}, "both label a_0000.nii"),
         ({"imagesTr/a_0001.nii": VALUES}, "several channels"),
         ({"dataset.json": {}}, "needs a dataset.json"),
         ({"dataset.json": {"labels": {"tumour": [1, 2]}}}, "one voxel value of its own"),
@@ -142,3 +144,37 @@ def test_real_data_sets(data, name, card, patients, known):
     assert {split: len({c.patient for c in cases if c.split == split}) for split in splits} == patients
     labelled = load_case(cases[0], card)
     assert set(np.unique(labelled.labels.voxels)) - {0} == labelled.known == known
+
+
+def test_labels_in_another_storage_order_or_cropped_by_slicer(tmp_path):
+    voxels = np.zeros((5, 6, 7), np.uint8)
+    voxels[1:3, 2:5, 1:5] = np.random.default_rng(0).integers(0, 4, (2, 3, 4))
+    whole = Volume(voxels, Grid(voxels.shape, np.diag([-1, 2, 3, 1])))
+    affine = whole.grid.affine.copy()
+    affine[:3, 3] = whole.grid.to_patient([1, 2, 1])
+    cropped = Volume(voxels[1:3, 2:5, 1:5], Grid((2, 3, 4), affine))
+    write(tmp_path, {"dataset.json": {"labels": {label.id: label.name for label in CARD.labels}}})
+    io.write_volume(whole, tmp_path / "images/a.nrrd")
+
+    def loaded(labels, name):
+        io.write_labels(labels, tmp_path / "masks" / name, CARD.labels)
+        labelled = load_case(open_dataset(tmp_path).cases[0], CARD)
+        (tmp_path / "masks" / name).unlink()
+        return labelled.labels.voxels
+
+    for order in ORDERS:
+        assert np.array_equal(loaded(stored_as(whole, order), "a.nrrd"), voxels)
+        assert np.array_equal(loaded(stored_as(cropped, order), "a.seg.nrrd"), voxels)
+    for off in (
+        cropped,
+        Volume(voxels, Grid(voxels.shape, affine)),
+        Volume(voxels, Grid(voxels.shape, np.diag([1, 2, 3, 1]))),
+    ):
+        with pytest.raises(InputError, match="not on the grid"):
+            loaded(off, "a.nrrd")
+
+
+def test_a_split_finds_accented_names_from_macos(tmp_path):
+    files = {f"{part}/{name}.nii": VALUES for part in ("images", "masks") for name in ("Zoe\u0308", "b")}
+    write(tmp_path, {**files, "split.json": {"train": ["b"], "test": ["Zo\u00eb"]}})
+    assert [case.split for case in open_dataset(tmp_path).cases] == ["test", "train"]
