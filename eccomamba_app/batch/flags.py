@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from eccomamba_app import io
 from eccomamba_app.batch.records import Flag, Record
 from eccomamba_app.card import Card
 from eccomamba_app.measure.quantities import LEFT_VENTRICLE, MYOCARDIUM, measurements
-from eccomamba_app.volume import Grid
+from eccomamba_app.volume import Volume
 
 if TYPE_CHECKING:
     from eccomamba_app.io.dicom import Series
@@ -30,9 +31,9 @@ _WEIGHTS = {
 }
 
 
-def scan_flags(grid: Grid, axis: int, series: "Series | None") -> list[Flag]:
+def scan_flags(image: Volume, axis: int, series: "Series | None", card: Card) -> list[Flag]:
     """What no correction of the labels changes."""
-    texts = []
+    grid, texts = image.grid, []
     if series and series.missing:
         numbers = ", ".join(str(index + 1) for index in series.missing)
         texts.append(
@@ -40,7 +41,14 @@ def scan_flags(grid: Grid, axis: int, series: "Series | None") -> list[Flag]:
         )
     if grid.shape[axis] > 1 and grid.spacing[axis] > WIDE_STEP_MM:
         texts.append(f"The slices are {grid.spacing[axis]:.0f} mm apart, so volumes are rough.")
-    return [Flag(kind="gaps", text=text) for text in texts]
+    flags = [Flag(kind="gaps", text=text) for text in texts]
+    if card.preprocessing.plane == "axial" and not io.states_directions(image):
+        text = (
+            "The header does not say where left, front and head are. "
+            "If the overlay is mirrored or turned, the names are wrong."
+        )
+        flags.append(Flag(kind="view", text=text))
+    return flags
 
 
 def assess(record: Record, card: Card) -> None:
@@ -86,6 +94,14 @@ def _structure_flags(record: Record, card: Card) -> Iterator[Flag]:
             if found.ml > high or (found.ml < low and not found.cut):
                 text = f"Implausible size: {label.name} {found.ml:.1f} mL; adults have {low:g} to {high:g}."
                 yield Flag(kind="size", text=text)
+    liver, spleen = map(card.find_label, ("liver", "spleen"))
+    if liver and spleen and 0 < phases[0][liver.name].ml < phases[0][spleen.name].ml:
+        # The network names the two by their side, and is sure of it in a mirror image too.
+        text = (
+            "The spleen is larger than the liver. "
+            "After a mirrored header, or in situs inversus, their names are exchanged."
+        )
+        yield Flag(kind="size", text=text)
     if unsure := [name for name, value in uncertainty(record).items() if value > UNCERTAIN]:
         yield Flag(kind="uncertain", text=f"High uncertainty: {', '.join(unsure)}.")
 

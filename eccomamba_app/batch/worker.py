@@ -96,7 +96,7 @@ class Worker:
         )
         record.trigger_ms = job.series.trigger_ms if job.series else None
         record.doubtful_slices = key.doubtful_slices
-        record.flags += flags.scan_flags(images[0].grid, key.slice_axis, job.series)
+        record.flags += flags.scan_flags(images[0], key.slice_axis, job.series, card)
         flags.assess(record, card)
         labels = [result.labels for result in results]
         packed, record.labels_hash = masks.pack(labels)

@@ -24,6 +24,7 @@ _FORMATS = {
     **dict.fromkeys((".mha", ".mhd"), "metaimage"),
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp"), "pictures"),
 }
+_NIFTI_FORM_CODES = slice(252, 256)  # qform_code and sform_code
 SUFFIXES = tuple(_FORMATS)
 _WRITABLE = (".nii.gz", ".nii", ".seg.nrrd", ".seq.nrrd", ".nrrd", ".mha", ".png")
 
@@ -49,6 +50,11 @@ def is_picture(path: Path | str) -> bool:
 def is_self_contained(path: Path | str) -> bool:
     """Whether a file of this name is read without opening any other. Uploads must be."""
     return suffix(path) not in ("", *DETACHED)
+
+
+def states_directions(volume: Volume) -> bool:
+    """A NIfTI with neither qform nor sform does not, and gets ITK's guess."""
+    return volume.nifti_header is None or any(volume.nifti_header[_NIFTI_FORM_CODES])
 
 
 def read_grid(path: Path | str) -> Grid:

@@ -4,6 +4,7 @@ from eccomamba_app.batch import flags
 from eccomamba_app.batch.records import Record
 from eccomamba_app.measure.quantities import Structure, end_phases
 from eccomamba_app.registry import Registry
+from tests.measure.cards import card_of
 
 BEAT = [150, 130, 95, 65, 60, 85, 120, 140]
 
@@ -40,3 +41,11 @@ def test_each_fault_raises_its_flag_and_the_doubt(change, kind):
     assert sound.flags == []
     assert [flag.kind for flag in faulty.flags] == [kind]
     assert flags.doubt(faulty) > flags.doubt(sound)
+
+
+@pytest.mark.parametrize(("liver", "spleen", "kinds"), [(1100, 260, []), (280, 630, ["size"])])
+def test_a_spleen_larger_than_the_liver_suggests_a_mirror_image(liver, spleen, kinds):
+    phase = {"liver": Structure(1, liver, 50, False), "spleen": Structure(1, spleen, 50, False)}
+    record = Record(id="", name="", source="", stamp="", status="done", phases=[phase])
+    flags.assess(record, card_of("liver", "spleen"))
+    assert [flag.kind for flag in record.flags] == kinds

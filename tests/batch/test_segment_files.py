@@ -3,6 +3,7 @@ import sys
 import threading
 import time
 
+import nibabel
 import numpy as np
 import pytest
 from filelock import FileLock
@@ -340,3 +341,11 @@ def test_a_repaired_header_renews_corrected_measurements(segment, scans, out, ph
     assert {row["labels"] for row in table(out)} == {"automatic"}
     assert io.read_grid(out / "a/a.nii.gz").matches(thinner)
     assert np.array_equal(io.read_labels(out / "a/a.corrected.seg.nrrd").voxels, phantom.truth[..., 0])
+
+
+def test_a_ct_without_directions_is_flagged(segment, tmp_path, ct):
+    io.write_volume(ct, tmp_path / "whole.nii")
+    nibabel.save(nibabel.Nifti1Image(ct.voxels, None), tmp_path / "bare.nii")
+    for name, flagged in (("whole.nii", False), ("bare.nii", True)):
+        status, text = segment(tmp_path / name, "-o", tmp_path / "labels.nii", "--model", "abdomen")
+        assert (status, "does not say where left" in text) == (0, flagged)
