@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from eccomamba_app.architecture import Architecture
 from eccomamba_app.card import Card, Label, Preprocessing
 from eccomamba_app.errors import ModelError
-from eccomamba_app.registry import ModelVersion, Registry, read_model_folder
+from eccomamba_app.network import EccoMamba
+from eccomamba_app.registry import CARD, WEIGHTS, ModelVersion, Registry, read_model_folder
 from eccomamba_app.segmenter import load_network, network_of, weights_of
 
 _TASKS = {4: "acdc", 9: "synapse", 1: "isic"}  # by the number of classes
@@ -21,9 +24,11 @@ _PREPROCESSING: dict[str, dict[str, object]] = {
 def import_model(source: Path, name: str | None = None, task: str | None = None) -> ModelVersion:
     """Store it as a version, which is served only if its name is new."""
     registry = Registry()
+    if source.name in (CARD, WEIGHTS):
+        source = source.absolute().parent
     if source.is_dir():
         exported = read_model_folder(source)
-        card, network = exported.card, network_of(exported)
+        card, network = exported.card, _exported_network(exported)
     else:
         network = load_network(source)
         card = _authors_card(network.architecture, task)
@@ -32,6 +37,16 @@ def import_model(source: Path, name: str | None = None, task: str | None = None)
     if card.name not in registry.names():
         registry.promote(card.name, stored.version)
     return stored
+
+
+def _exported_network(exported: ModelVersion) -> EccoMamba:
+    try:
+        return network_of(exported)
+    except (ModelError, RuntimeError, SafetensorError) as error:
+        raise ModelError(
+            f"{exported.folder / WEIGHTS} is missing, or does not fit its card's checksum and network. "
+            "Export or copy the model again."
+        ) from error
 
 
 def _authors_card(architecture: Architecture, task: str | None) -> Card:

@@ -2,8 +2,8 @@
 
 import hashlib
 import re
+import secrets
 import shutil
-import tempfile
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -115,10 +115,9 @@ class Registry:
         """Store a candidate. It appears whole or not at all."""
         self.check_fits(card)
         versions = self.folder(card.name) / "versions"
-        versions.mkdir(parents=True, exist_ok=True)
         card = card.model_copy(update={"weights_sha256": hashlib.sha256(weights).hexdigest()})
         record = _Record(created=datetime.now(UTC), parent=parent, verdict=verdict)
-        draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=versions))
+        draft = versions / f".draft-{secrets.token_hex(8)}"  # mkdtemp's would shut out a server's account
         try:
             write_atomically(draft / WEIGHTS, weights)
             write_atomically(draft / CARD, card.model_dump_json(indent=2) + "\n")

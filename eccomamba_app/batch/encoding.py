@@ -11,6 +11,7 @@ from eccomamba_app import io
 from eccomamba_app.batch.jobs import Job, sentence
 from eccomamba_app.batch.records import Record
 from eccomamba_app.card import Card
+from eccomamba_app.errors import InputError
 from eccomamba_app.io.sources import fingerprint
 from eccomamba_app.volume import Volume
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from pydicom import Dataset
 
 DICOM_FORMATS = ("seg", "rtstruct")
+TILTED = "The gantry was tilted, and viewers built on ITK ignore a NIfTI's shear: use seg or nrrd."
 _NOT_DICOM = "DICOM SEG and RTSTRUCT refer to DICOM images, and this input has none."
 
 
@@ -57,6 +59,8 @@ def why_no_dicom(job: Job) -> str:
 
 
 def volume_file(phases: Sequence[Volume], suffix: str, card: Card) -> bytes:
+    if len(phases) > 1 and suffix == ".seg.nrrd":  # Slicer would take the phases for layers
+        raise InputError("A .seg.nrrd holds one phase, and this is a cine. Give a folder or a .nii.gz to -o.")
     with TemporaryDirectory(prefix="eccomamba-") as folder:
         path = Path(folder, f"labels{suffix}")
         if len(phases) == 1:
@@ -105,9 +109,7 @@ def _formats(labelled: Labelled, wanted: Sequence[str]) -> list[str]:
         formats = [form for form in formats if form not in DICOM_FORMATS] or [plain]
         notes.append(f"Written as {' and '.join(formats)} only. {why}")
     if tilted and "nifti" in formats:
-        notes.append(
-            "The gantry was tilted, and viewers built on ITK ignore a NIfTI's shear: use seg or nrrd."
-        )
+        notes.append(TILTED)
     record.reason = " ".join(notes)
     return formats
 

@@ -65,7 +65,7 @@ def find_jobs(inputs: Sequence[str | Path], progress: Callable[[int], None] | No
     if not jobs:
         raise InputError(
             "Found no scans. Give DICOM (files, folders, zips or a DICOMweb address whose query matches "
-            f"a series) or files that end in {', '.join(io.SUFFIXES)}."
+            f"a series) or files that end in {', '.join(io.SUFFIXES)}. A zip of those must be unpacked."
         )
     return list({job.id: job for job in jobs}.values())
 

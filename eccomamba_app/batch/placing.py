@@ -48,7 +48,7 @@ def _follow_moves(jobs: Sequence[Job], folder: OutputFolder) -> None:
     known = {record.id for record in records}
     lost: dict[tuple[str, ...], list[Record]] = {}
     for record in records:
-        if record.status == "done" and record.id not in ids and not os.path.exists(record.source):
+        if record.status == "done" and record.id not in ids and not os.path.lexists(record.source):
             lost.setdefault(_likeness(record.source, record.stamp), []).append(record)
     for job in jobs:
         if job.id in known or not (alike := lost.get(_likeness(job.source, job.stamp))):

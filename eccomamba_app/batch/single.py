@@ -22,8 +22,26 @@ _FORMATS = {
 }
 
 
+# Whoever types one of these expects a file, not a folder of that name.
+_OTHER_FILES = (
+    ".gz",
+    ".zip",
+    ".csv",
+    ".json",
+    ".html",
+    ".stl",
+    ".obj",
+    ".vtk",
+    ".tif",
+    ".tiff",
+    ".img",
+    ".npy",
+)
+
+
 def names_a_file(output: Path) -> bool:
-    return output.is_file() or (bool(_suffix(output)) and not output.is_dir())
+    typed = bool(_suffix(output)) or output.suffix.lower() in _OTHER_FILES
+    return output.is_file() or (typed and not output.is_dir())
 
 
 def label_one(
@@ -45,7 +63,9 @@ def label_one(
         raise InputError(f"{output} names one file, but there are {len(usable)} scans. Give a folder to -o.")
     job, suffix = usable[0], _suffix(output)
     if suffix not in _FORMATS:
-        raise InputError(f"Cannot write {output.name}. End the name with one of {', '.join(_FORMATS)}.")
+        raise InputError(
+            f"Cannot write {output.name}. End the name with one of {', '.join(_FORMATS)}, or give a folder."
+        )
     if len(request.formats) > 1 or not set(request.formats) <= set(_FORMATS[suffix]):
         raise InputError(f"{output.name} cannot hold {' and '.join(request.formats)}. Give a folder to -o.")
     if suffix == ".dcm" and (why := encoding.why_no_dicom(job)):
@@ -58,12 +78,16 @@ def label_one(
         try:
             labelled = worker.label(job)
         except UnsuitableScanError as error:
-            raise UnsuitableScanError(f"{job.source} was not labelled. {error}") from error
+            one_slice = job.series and job.series.reason and job.files == [Path(inputs[0]).absolute()]
+            advice = " Give the folder that holds the whole series." if one_slice else ""
+            raise UnsuitableScanError(f"{job.source} was not labelled. {error}{advice}") from error
     if suffix == ".dcm":
         content, *_ = encoding.dicom_files(labelled, (*request.formats, "seg")[0]).values()
     else:
         content = encoding.volume_file(labelled.labels, suffix, labelled.card)
     ledger.write(target, content)
+    if job.series and job.series.tilt_degrees and _FORMATS[suffix] == ("nifti",):
+        labelled.record.reason = encoding.TILTED
     return labelled.record
 
 

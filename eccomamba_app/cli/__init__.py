@@ -35,6 +35,15 @@ def _skip_last_collection() -> None:
         gc.freeze()
 
 
+def _explained(error: Exception) -> str:
+    if not (isinstance(error, OSError) and error.filename):
+        return str(error)
+    place = (
+        str(error.filename).partition(".draft-")[0] or "."
+    )  # the user knows the folder, not our draft in it
+    return f"Cannot use {place}: {error.strerror}. Check the path, its permissions and the free space."
+
+
 def main() -> None:
     # Collecting garbage while torch is imported, and again on the way out, is a quarter of a short run.
     gc.set_threshold(50_000)
@@ -42,5 +51,5 @@ def main() -> None:
     try:
         app(prog_name="eccomamba")
     except (EccoMambaError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        typer.echo(f"Error: {_explained(error)}", err=True)
         sys.exit(1)

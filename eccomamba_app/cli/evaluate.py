@@ -25,7 +25,7 @@ def evaluate(
     split: Annotated[
         Literal["train", "validation", "test", "all"] | None,
         typer.Option(
-            help="The default is test where the data set has one, or else all cases not trained on."
+            help="The default is test where the data set has one, or else all but known training cases."
         ),
     ] = None,
     json: Annotated[Path | None, typer.Option(help="Write every score to this file too.")] = None,
@@ -58,7 +58,11 @@ def evaluate(
     present = [score for score in result.scores if score.in_reference]
     rows = [[score.case, score.structure, *(getattr(score, key) for key in headings)] for score in present]
     print_table(["Case", "Structure", *headings.values()], rows)
-    typer.echo(f"\n{model} {segmenter.version} on {len(chosen)} cases ({split or 'not trained on'})")
+    # Only training on this machine leaves a record, so the others may have been trained on too.
+    which = split or (
+        "all" if len(chosen) == len(cases) else f"without {len(cases) - len(chosen)} training cases"
+    )
+    typer.echo(f"\n{model} {segmenter.version} on {len(chosen)} cases ({which})")
     means = [result.by_structure(key) for key in headings]
     rows = [[name, *(mean.get(name) for mean in means)] for name in means[0]]
     print_table(["Structure", *headings.values()], [*rows, ["mean", *map(result.mean, headings)]])

@@ -57,8 +57,8 @@ def segment(
     if ray or store:
         raise InputError(f"--ray and --store write to a folder, and {output} names a file.")
     record = single.label_one(inputs, output, request, overwrite)
-    for flag in record.flags:
-        typer.echo(f"Note: {flag.text}", err=True)
+    for note in filter(None, (record.reason, *(flag.text for flag in record.flags))):
+        typer.echo(f"Note: {note}", err=True)
     typer.echo(f"Wrote {output} with {record.model} {record.version} (kernel: {record.kernel}).")
 
 

@@ -130,7 +130,10 @@ def _format(path: Path) -> ModuleType:
 def _reading(path: Path) -> Iterator[ModuleType]:
     """Yield the format's module, and turn whatever a damaged file raises into a message that names it."""
     if not suffix(path):
-        raise InputError(f"{path.name} is of no known file type. Use one of {', '.join(SUFFIXES)}.")
+        raise InputError(
+            f"{path.name} is of no known file type. Use one of {', '.join(SUFFIXES)}. "
+            "For DICOM, use `eccomamba segment` or `eccomamba_app.io.dicom.discover`."
+        )
     if path.name.startswith("._"):
         raise InputError(f"{path.name} is macOS's note on {path.name[2:]}, not a scan. Use that file.")
     if not path.is_file():

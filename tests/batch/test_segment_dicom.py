@@ -136,3 +136,19 @@ def test_real_exports(segment, data, out):
     assert "UIDs are blank" in abdomen["reason"]
     assert abdomen["outputs"][0].endswith(".nii.gz")
     assert "head" in head["reason"]
+
+
+def test_one_file_from_a_tilted_series(segment, tmp_path, ct):
+    affine = ct.grid.affine.copy()
+    affine[1, 2] = 1.0
+    export, labels = tmp_path / "export", tmp_path / "labels.nii.gz"
+    save_all(ct_series(Volume(ct.voxels, Grid(ct.grid.shape, affine))), export)
+    status, text = segment(export, "-o", labels, "--model", "abdomen")
+    assert (status, "gantry was tilted" in text) == (0, True)
+
+    image = next(path for path in export.rglob("*") if path.is_file())
+    image = image.rename(image.with_name("first.dcm"))
+    before = image.read_bytes()
+    assert "Give the folder" in segment(image, "-o", labels)[1]
+    assert "one of the inputs" in segment(export, "-o", image, "--overwrite")[1]
+    assert image.read_bytes() == before

@@ -61,6 +61,8 @@ def test_one_file_replaces_only_its_own_unchanged_output(segment, scans, tmp_pat
         ("a.nii.gz b.nii.gz -o x.nii.gz", "there are 2 scans"),
         ("a.nii.gz -o x.nii.gz --format nrrd", "cannot hold nrrd"),
         ("a.nii.gz -o x.dcm", "this input has none"),
+        ("a.nii.gz -o x.csv", "or give a folder"),
+        ("a.nii.gz -o b.nii.gz/out", "Check the path"),
         ("a.nii.gz -o x.jpg", "End the name with"),
         ("a.nii.gz -o x.nii.gz --model abdomen", "not in Hounsfield units"),
         ("a.nii.gz -o x.nii.gz --model brain", "no model 'brain'"),
@@ -122,6 +124,7 @@ def test_a_mixed_folder(segment, tmp_path, out, phantom, ct):
 
 def test_a_cine_and_its_correction(segment, tmp_path, out, phantom):
     io.write_frames(phantom.frames, tmp_path / "cine.nii.gz")
+    assert "holds one phase" in segment(tmp_path / "cine.nii.gz", "-o", tmp_path / "cine.seg.nrrd")[1]
     assert segment(tmp_path / "cine.nii.gz", "-o", out)[0] == 0
     labels = io.read_frames(out / "cine/cine.nii.gz")
     assert dice(np.stack([phase.voxels == 3 for phase in labels], axis=3), phantom.truth == 3) > 0.85

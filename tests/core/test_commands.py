@@ -7,8 +7,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from eccomamba_app import Segmenter, load_network
+from eccomamba_app import Segmenter, io, load_network
+from eccomamba_app.architecture import PRESETS
 from eccomamba_app.cli import app
+from eccomamba_app.errors import ModelError
 from eccomamba_app.registry import Registry
 from eccomamba_app.volume import Grid, Volume
 from tests.network.conftest import authors_weights
@@ -76,3 +78,21 @@ def test_evaluate_gives_distances_for_dense_cases_only(data, tmp_path):
     scores = [score for score in json.loads((tmp_path / "s").read_text()) if score["structure"] == "liver"]
     assert [score["case"] for score in scores if score["hd95"] is not None] == ["case0026_dense"]
     assert f"{np.mean([score['dice'] for score in scores]):.2f}" in output.output
+
+
+def test_import_takes_the_card_for_its_folder_and_names_weights_that_do_not_fit(tmp_path):
+    run("models", "export", "cardiac", tmp_path / "out")
+    assert "Imported cardiac v1" in run("models", "import", tmp_path / "out/card.json").output
+    card = json.loads((tmp_path / "out/card.json").read_text())
+    other = PRESETS["tiny"].changed(in_channels=card["network"]["in_channels"], classes=4).model_dump()
+    for change in ({"weights_sha256": "0"}, {"network": other}):
+        (tmp_path / "out/card.json").write_text(json.dumps(card | change))
+        with pytest.raises(ModelError, match="copy the model again"):
+            run("models", "import", tmp_path / "out")
+
+
+def test_evaluate_claims_nothing_of_cases_that_it_has_no_record_of(tmp_path, sample_mr):
+    io.write_volume(sample_mr, tmp_path / "images/a.nii")
+    io.write_volume(sample_mr.with_voxels(sample_mr.voxels > 0), tmp_path / "masks/a.nii")
+    (tmp_path / "dataset.json").write_text('{"labels": {"1": "LV"}}')
+    assert "on 1 cases (all)" in run("evaluate", tmp_path, "--model", "cardiac").output

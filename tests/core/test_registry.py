@@ -76,3 +76,8 @@ def test_a_card_with_a_gap_in_its_ids_is_refused(card, tmp_path):
     (tmp_path / "card.json").write_text(card.model_dump_json().replace('"id":2', '"id":7'))
     with pytest.raises(ModelError, match="must run 1, 2, 3"):
         Card.read(tmp_path / "card.json")
+
+
+def test_a_version_is_as_readable_as_the_folder_around_it(card):
+    stored = Registry().add(card, b"one", "")
+    assert stored.folder.stat().st_mode == stored.folder.parent.stat().st_mode
