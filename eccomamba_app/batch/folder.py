@@ -72,7 +72,14 @@ class OutputFolder:
 
     def check_reports(self) -> None:
         for name in report.WRITERS:
-            self.ledger.check(self.path / name)
+            try:
+                self.ledger.check(self.path / name)
+            except InputError:
+                # A table saved from Excel is no reason to give up every edited mask.
+                raise InputError(
+                    f"{self.path / name} was made by something else or edited since. Rename it, and run again. "
+                    "With --overwrite, edited labels in this folder would be replaced too."
+                ) from None
 
     def write_reports(self) -> None:
         with self.lock:

@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from eccomamba_app.batch import placing, publishing, results
+from eccomamba_app.batch.encoding import DICOM_FORMATS
 from eccomamba_app.batch.folder import OutputFolder
 from eccomamba_app.batch.jobs import Job
 from eccomamba_app.batch.records import Record
@@ -40,6 +41,8 @@ def label_all(
     progress: Callable[[Step], None] = lambda step: None,
 ) -> list[Record]:
     """The records of these jobs. The reports also cover what earlier runs labelled in the folder."""
+    if store and request.formats and not set(request.formats) & set(DICOM_FORMATS):
+        raise InputError("--store sends only DICOM outputs. Add --format seg or --format rtstruct.")
     if store and not is_address(store):
         raise InputError("--store needs a DICOMweb address that begins with http:// or https://.")
     folder = OutputFolder(output, overwrite)

@@ -52,7 +52,11 @@ def segment(
 
     request = Request.of(model, (form.value for form in formats or ()), device)
     if not single.names_a_file(output):
-        _segment_all(inputs, output, request, overwrite, ray, store)
+        try:
+            _segment_all(inputs, output, request, overwrite, ray, store)
+        except KeyboardInterrupt:
+            typer.echo("Stopped. Finished series are kept; run the same command to go on.", err=True)
+            raise
         return
     if ray or store:
         raise InputError(f"--ray and --store write to a folder, and {output} names a file.")

@@ -11,7 +11,7 @@ from PIL import Image
 
 from eccomamba_app import io
 from eccomamba_app.architecture import PRESETS
-from eccomamba_app.batch import encoding, results
+from eccomamba_app.batch import encoding, publishing, results
 from eccomamba_app.batch.jobs import Job
 from eccomamba_app.card import Preprocessing
 from eccomamba_app.measure.overlap import dice
@@ -68,6 +68,7 @@ def test_one_file_replaces_only_its_own_unchanged_output(segment, scans, tmp_pat
         ("a.nii.gz -o x.nii.gz --model brain", "no model 'brain'"),
         ("a.nii.gz -o x.nii.gz --device cuda:99", "no device"),
         ("a.nii.gz -o out --store pacs", "needs a DICOMweb address"),
+        ("a.nii.gz -o out --store pacs --format nifti", "Add --format seg"),
         ("z.nii.gz -o x.nii.gz", "no file or folder z.nii.gz"),
     ],
 )
@@ -199,7 +200,7 @@ def test_a_folder_in_use_or_with_other_peoples_files(segment, scans, out, inferr
     with FileLock(out / ".eccomamba-batch/run.lock"):
         assert "Another run" in segment(scans, "-o", out)[1]
     (out / "index.html").write_text("My page")
-    assert "--overwrite" in segment(scans, "-o", out)[1]
+    assert "Rename it" in segment(scans, "-o", out)[1]
     assert ((out / "index.html").read_text(), inferred) == ("My page", [])
 
 
@@ -352,3 +353,13 @@ def test_a_ct_without_directions_is_flagged(segment, tmp_path, ct):
     for name, flagged in (("whole.nii", False), ("bare.nii", True)):
         status, text = segment(tmp_path / name, "-o", tmp_path / "labels.nii", "--model", "abdomen")
         assert (status, "does not say where left" in text) == (0, flagged)
+
+
+def test_ctrl_c_says_how_to_go_on(segment, scans, out, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(publishing, "publish", interrupt)
+    status, text = segment(scans / "a.nii.gz", "-o", out)
+    assert status != 0
+    assert "run the same command" in text
