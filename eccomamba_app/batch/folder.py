@@ -77,8 +77,8 @@ class OutputFolder:
             except InputError:
                 # A table saved from Excel is no reason to give up every edited mask.
                 raise InputError(
-                    f"{self.path / name} was made by something else or edited since. Rename it, and run again. "
-                    "With --overwrite, edited labels in this folder would be replaced too."
+                    f"{self.path / name} was made by something else or edited since. Rename it, and run "
+                    "again. With --overwrite, edited labels in this folder would be replaced too."
                 ) from None
 
     def write_reports(self) -> None:

@@ -52,7 +52,7 @@ def publish(
                 nothing: dict[str, object] = {"outputs": [], "overlays": {}, "flags": []}
                 record = record.model_copy(update={"status": "failed", "reason": printable(error), **nothing})
         if record.status != "done" and earlier and earlier.outputs:
-            other_model = earlier.model not in (card.name for card in request.cards)
+            other_model = earlier.model not in [card.name for card in request.cards]
             unchanged = (earlier.status, earlier.stamp) == ("done", record.stamp)
             if unchanged and (record.status == "skipped" or other_model):
                 return record  # not for this run's model, which takes nothing from another's result
