@@ -43,6 +43,17 @@ class OutputFolder:
     def forget(self, record: Record) -> None:
         self._record_file(record.id).unlink()
 
+    def reassign(self, record: Record, id: str, source: str) -> None:
+        """Give a result to the same scan in another place."""
+        with self.lock:
+            record = self.record(record.id) or record
+            moved = record.model_copy(update={"id": id, "source": source})
+            if self.masks_file(record).exists():
+                write_atomically(self.masks_file(moved), self.masks_file(record).read_bytes())
+            self.save(moved)
+            self.forget(record)
+            self.masks_file(record).unlink(missing_ok=True)
+
     def masks_file(self, record: Record) -> Path:
         return self.state / "masks" / f"{record.id}-{record.labels_hash[:16]}.npz"
 
@@ -61,7 +72,14 @@ class OutputFolder:
 
     def check_reports(self) -> None:
         for name in report.WRITERS:
-            self.ledger.check(self.path / name)
+            try:
+                self.ledger.check(self.path / name)
+            except InputError:
+                # A table saved from Excel is no reason to give up every edited mask.
+                raise InputError(
+                    f"{self.path / name} was made by something else or edited since. Rename it, and run "
+                    "again. With --overwrite, edited labels in this folder would be replaced too."
+                ) from None
 
     def write_reports(self) -> None:
         with self.lock:

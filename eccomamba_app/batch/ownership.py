@@ -4,8 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
-from eccomamba_app.batch.jobs import fingerprint
 from eccomamba_app.errors import InputError
+from eccomamba_app.io.sources import fingerprint
 from eccomamba_app.storage import write_atomically
 
 
@@ -17,6 +17,10 @@ class Ledger:
 
     def is_ours(self, path: Path) -> bool:
         return path.is_file() and self._present_mark(path).exists()
+
+    def once_wrote(self, path: Path) -> bool:
+        """Whatever has become of the file since."""
+        return any(self.marks.glob(self._mark(path, "*").name))
 
     def check(self, path: Path) -> None:
         if os.path.lexists(path) and not self.overwrite and not self.is_ours(path):

@@ -4,19 +4,21 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from eccomamba_app.batch import publishing, results
+from eccomamba_app.batch import placing, publishing, results
+from eccomamba_app.batch.encoding import DICOM_FORMATS
 from eccomamba_app.batch.folder import OutputFolder
-from eccomamba_app.batch.jobs import Job, is_address
+from eccomamba_app.batch.jobs import Job
 from eccomamba_app.batch.records import Record
 from eccomamba_app.batch.request import Request
 from eccomamba_app.batch.worker import Product, Worker
 from eccomamba_app.errors import InputError
+from eccomamba_app.io.sources import is_address
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,14 @@ def label_all(
     progress: Callable[[Step], None] = lambda step: None,
 ) -> list[Record]:
     """The records of these jobs. The reports also cover what earlier runs labelled in the folder."""
+    if store and request.formats and not set(request.formats) & set(DICOM_FORMATS):
+        raise InputError("--store sends only DICOM outputs. Add --format seg or --format rtstruct.")
     if store and not is_address(store):
         raise InputError("--store needs a DICOMweb address that begins with http:// or https://.")
     folder = OutputFolder(output, overwrite)
     with _alone_in(folder):
         folder.check_reports()
-        jobs = _placed(jobs, folder)
+        jobs = placing.place(jobs, folder)
         inputs = {job.path for job in jobs}
         finished = {job.id: record for job in jobs if (record := _finished(job, folder, request))}
         waiting = [job for job in jobs if job.id not in finished]
@@ -86,23 +90,6 @@ def _alone_in(folder: OutputFolder) -> Iterator[None]:
         yield
 
 
-def _placed(jobs: Sequence[Job], folder: OutputFolder) -> list[Job]:
-    """Each job with a folder name of its own, without our outputs where they lie among the inputs."""
-    records = {record.id: record for record in folder.records()}
-    ours = {path for record in records.values() for path in folder.files(record)}
-    wanted = [job for job in jobs if not ours.issuperset(job.files)]
-    for id in records.keys() - {job.id for job in wanted}:
-        if not records[id].outputs:  # a complaint about an input that is no longer given
-            folder.forget(records.pop(id))
-    taken = {record.name.casefold() for record in records.values()}
-    placed = []
-    for job in wanted:
-        name = f"{job.name}_{job.id[:8]}" if job.name.casefold() in taken else job.name
-        placed.append(replace(job, name=records[job.id].name if job.id in records else name))
-        taken.add(placed[-1].name.casefold())
-    return placed
-
-
 def _finished(job: Job, folder: OutputFolder, request: Request) -> Record | None:
     record = folder.record(job.id)
     if record is None or record.status == "failed" or record.stamp != job.stamp:
@@ -113,6 +100,7 @@ def _finished(job: Job, folder: OutputFolder, request: Request) -> Record | None
     return (
         record
         if record.signature == publishing.signature(record, request)
+        and record.card in (None, publishing.card_fingerprint(record, request))
         and all(map(intact, folder.files(record)))
         else None
     )

@@ -22,8 +22,26 @@ _FORMATS = {
 }
 
 
+# Whoever types one of these expects a file, not a folder of that name.
+_OTHER_FILES = (
+    ".gz",
+    ".zip",
+    ".csv",
+    ".json",
+    ".html",
+    ".stl",
+    ".obj",
+    ".vtk",
+    ".tif",
+    ".tiff",
+    ".img",
+    ".npy",
+)
+
+
 def names_a_file(output: Path) -> bool:
-    return output.is_file() or (bool(_suffix(output)) and not output.is_dir())
+    typed = bool(_suffix(output)) or output.suffix.lower() in _OTHER_FILES
+    return output.is_file() or (typed and not output.is_dir())
 
 
 def label_one(
@@ -32,33 +50,44 @@ def label_one(
     """Write the labels of the only scan in `inputs`, in the format that the file's name asks for."""
     if output.exists() and any(Path(given).exists() and output.samefile(given) for given in inputs):
         raise InputError(f"{output} is the scan itself. Choose another name for its labels.")
-    jobs = [job for job in find_jobs(inputs) if job.path != output.resolve()]
+    target = output.resolve()
+    ledger = Ledger(home() / "written", Path(target.anchor), overwrite)
+    jobs = []
+    for job in find_jobs(inputs):
+        if not (target.exists() and any(file.exists() and target.samefile(file) for file in job.files)):
+            jobs.append(job)
+        elif not ledger.once_wrote(target):
+            raise InputError(f"{output} is one of the inputs. Choose another name for the labels.")
     usable = [job for job in jobs if not (job.series and job.series.reason)] or jobs[:1]
     if len(usable) != 1:
         raise InputError(f"{output} names one file, but there are {len(usable)} scans. Give a folder to -o.")
     job, suffix = usable[0], _suffix(output)
     if suffix not in _FORMATS:
-        raise InputError(f"Cannot write {output.name}. End the name with one of {', '.join(_FORMATS)}.")
+        raise InputError(
+            f"Cannot write {output.name}. End the name with one of {', '.join(_FORMATS)}, or give a folder."
+        )
     if len(request.formats) > 1 or not set(request.formats) <= set(_FORMATS[suffix]):
         raise InputError(f"{output.name} cannot hold {' and '.join(request.formats)}. Give a folder to -o.")
     if suffix == ".dcm" and (why := encoding.why_no_dicom(job)):
         raise InputError(f"Cannot write {output.name}. {why} Choose .nii.gz or .seg.nrrd.")
     if suffix == ".dcm" and job.series and job.series.phases > 1:
         raise InputError("A cine takes one DICOM file for each phase. Give a folder to -o.")
-    output = output.resolve()
-    ledger = Ledger(home() / "written", Path(output.anchor), overwrite)
-    ledger.check(output)
+    ledger.check(target)
 
     with closing(Worker(request)) as worker:
         try:
             labelled = worker.label(job)
         except UnsuitableScanError as error:
-            raise UnsuitableScanError(f"{job.source} was not labelled. {error}") from error
+            one_slice = job.series and job.series.reason and job.files == [Path(inputs[0]).absolute()]
+            advice = " Give the folder that holds the whole series." if one_slice else ""
+            raise UnsuitableScanError(f"{job.source} was not labelled. {error}{advice}") from error
     if suffix == ".dcm":
         content, *_ = encoding.dicom_files(labelled, (*request.formats, "seg")[0]).values()
     else:
         content = encoding.volume_file(labelled.labels, suffix, labelled.card)
-    ledger.write(output, content)
+    ledger.write(target, content)
+    if job.series and job.series.tilt_degrees and _FORMATS[suffix] == ("nifti",):
+        labelled.record.reason = encoding.TILTED
     return labelled.record
 
 

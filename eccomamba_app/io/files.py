@@ -24,6 +24,7 @@ _FORMATS = {
     **dict.fromkeys((".mha", ".mhd"), "metaimage"),
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp"), "pictures"),
 }
+_NIFTI_FORM_CODES = slice(252, 256)  # qform_code and sform_code
 SUFFIXES = tuple(_FORMATS)
 _WRITABLE = (".nii.gz", ".nii", ".seg.nrrd", ".seq.nrrd", ".nrrd", ".mha", ".png")
 
@@ -49,6 +50,11 @@ def is_picture(path: Path | str) -> bool:
 def is_self_contained(path: Path | str) -> bool:
     """Whether a file of this name is read without opening any other. Uploads must be."""
     return suffix(path) not in ("", *DETACHED)
+
+
+def states_directions(volume: Volume) -> bool:
+    """A NIfTI with neither qform nor sform does not, and gets ITK's guess."""
+    return volume.nifti_header is None or any(volume.nifti_header[_NIFTI_FORM_CODES])
 
 
 def read_grid(path: Path | str) -> Grid:
@@ -124,7 +130,10 @@ def _format(path: Path) -> ModuleType:
 def _reading(path: Path) -> Iterator[ModuleType]:
     """Yield the format's module, and turn whatever a damaged file raises into a message that names it."""
     if not suffix(path):
-        raise InputError(f"{path.name} is of no known file type. Use one of {', '.join(SUFFIXES)}.")
+        raise InputError(
+            f"{path.name} is of no known file type. Use one of {', '.join(SUFFIXES)}. "
+            "For DICOM, use `eccomamba segment` or `eccomamba_app.io.dicom.discover`."
+        )
     if path.name.startswith("._"):
         raise InputError(f"{path.name} is macOS's note on {path.name[2:]}, not a scan. Use that file.")
     if not path.is_file():

@@ -3,6 +3,7 @@ import sys
 import threading
 import time
 
+import nibabel
 import numpy as np
 import pytest
 from filelock import FileLock
@@ -10,7 +11,7 @@ from PIL import Image
 
 from eccomamba_app import io
 from eccomamba_app.architecture import PRESETS
-from eccomamba_app.batch import encoding, results
+from eccomamba_app.batch import encoding, publishing, results
 from eccomamba_app.batch.jobs import Job
 from eccomamba_app.card import Preprocessing
 from eccomamba_app.measure.overlap import dice
@@ -60,11 +61,14 @@ def test_one_file_replaces_only_its_own_unchanged_output(segment, scans, tmp_pat
         ("a.nii.gz b.nii.gz -o x.nii.gz", "there are 2 scans"),
         ("a.nii.gz -o x.nii.gz --format nrrd", "cannot hold nrrd"),
         ("a.nii.gz -o x.dcm", "this input has none"),
+        ("a.nii.gz -o x.csv", "or give a folder"),
+        ("a.nii.gz -o b.nii.gz/out", "Check the path"),
         ("a.nii.gz -o x.jpg", "End the name with"),
         ("a.nii.gz -o x.nii.gz --model abdomen", "not in Hounsfield units"),
         ("a.nii.gz -o x.nii.gz --model brain", "no model 'brain'"),
         ("a.nii.gz -o x.nii.gz --device cuda:99", "no device"),
         ("a.nii.gz -o out --store pacs", "needs a DICOMweb address"),
+        ("a.nii.gz -o out --store pacs --format nifti", "Add --format seg"),
         ("z.nii.gz -o x.nii.gz", "no file or folder z.nii.gz"),
     ],
 )
@@ -121,6 +125,7 @@ def test_a_mixed_folder(segment, tmp_path, out, phantom, ct):
 
 def test_a_cine_and_its_correction(segment, tmp_path, out, phantom):
     io.write_frames(phantom.frames, tmp_path / "cine.nii.gz")
+    assert "holds one phase" in segment(tmp_path / "cine.nii.gz", "-o", tmp_path / "cine.seg.nrrd")[1]
     assert segment(tmp_path / "cine.nii.gz", "-o", out)[0] == 0
     labels = io.read_frames(out / "cine/cine.nii.gz")
     assert dice(np.stack([phase.voxels == 3 for phase in labels], axis=3), phantom.truth == 3) > 0.85
@@ -195,7 +200,7 @@ def test_a_folder_in_use_or_with_other_peoples_files(segment, scans, out, inferr
     with FileLock(out / ".eccomamba-batch/run.lock"):
         assert "Another run" in segment(scans, "-o", out)[1]
     (out / "index.html").write_text("My page")
-    assert "--overwrite" in segment(scans, "-o", out)[1]
+    assert "Rename it" in segment(scans, "-o", out)[1]
     assert ((out / "index.html").read_text(), inferred) == ("My page", [])
 
 
@@ -264,3 +269,97 @@ def test_pictures_go_to_the_only_picture_model(segment, tmp_path, out):
     )
     assert segment(tmp_path / "skin.jpg", "-o", out)[0] == 0
     assert io.read_labels(out / "skin/skin.png").voxels.shape == (60, 40, 1)
+
+
+def test_one_file_never_replaces_a_scan_in_the_input_folder(segment, scans):
+    (scans / "c.nii.gz").unlink()
+    before = (scans / "a.nii.gz").read_bytes()
+    status, text = segment(scans, "-o", scans / "a.nii.gz", "--overwrite")
+    assert (status, (scans / "a.nii.gz").read_bytes()) == (1, before)
+    assert "one of the inputs" in text
+
+    (scans / "a.nii.gz").unlink()
+    assert segment(scans, "-o", scans / "labels.nii.gz")[0] == 0
+    (scans / "labels.nii.gz").write_bytes(b"edited")
+    assert segment(scans, "-o", scans / "labels.nii.gz", "--overwrite")[0] == 0
+
+
+def test_naming_the_wrong_model_takes_nothing_from_an_earlier_result(segment, scans, out):
+    assert segment(scans / "a.nii.gz", "-o", out)[0] == 0
+    rows = table(out)
+    assert segment(scans / "a.nii.gz", "-o", out, "--model", "abdomen")[0] == 1
+    assert rows and table(out) == rows
+
+
+def test_moved_scans_keep_their_results_and_corrections(segment, scans, out, phantom, inferred):
+    assert segment(scans, "-o", out)[0] == 0
+    image, card = phantom.frames[0], Registry().serving("cardiac").card
+    results.renew(image, image.with_voxels(phantom.truth[..., 0]), card)
+    inferred.clear()
+    moved = scans.rename(scans.with_name("moved"))
+    assert segment(moved, "-o", out)[0] == 0
+    assert (inferred, sorted(report(out))) == ([], ["a", "b", "c"])
+    assert {(row["source"], row["labels"]) for row in table(out) if row["series"] == "a"} == {
+        (str(moved / "a.nii.gz"), "corrected")
+    }
+    assert results.find(image).model == "cardiac"
+
+
+def test_scans_of_one_name_are_told_apart_by_their_folders(segment, tmp_path, out, phantom):
+    for patient, frame in zip(("anna", "ben", "carl"), phantom.frames, strict=False):
+        io.write_volume(frame, tmp_path / patient / "mr.nii")
+    assert segment(tmp_path / "anna", tmp_path / "ben", "-o", out)[0] == 0
+    (tmp_path / "anna/mr.nii").unlink()  # another scan of that name and size has not moved from here
+    assert segment(tmp_path / "ben", tmp_path / "carl", "-o", out)[0] == 0
+    assert {name: entry["source"] for name, entry in report(out).items()} == {
+        f"{patient}_mr": str(tmp_path / patient / "mr.nii") for patient in ("anna", "ben", "carl")
+    }
+
+
+def test_another_runs_outputs_are_no_scans(segment, scans):
+    assert segment(scans, "-o", scans / "first")[0] == 0
+    assert segment(scans, "-o", scans / "second", "--model", "cardiac")[0] == 0
+    assert sorted(report(scans / "second")) == ["a", "b", "c"]
+
+
+def test_an_edited_card_is_applied_by_the_next_run(segment, scans, out, inferred):
+    registry = Registry()
+    served = registry.serving("cardiac")
+    stored = registry.promote("cardiac", registry.add(served.card, served.read_weights(), "").version)
+    assert segment(scans / "a.nii.gz", "-o", out)[0] == 0
+    card = stored.folder / "card.json"
+    edited = card.read_text().replace('"flip_rows": false', '"flip_rows": true')
+    card.write_text(edited, encoding="utf-8-sig")  # as Notepad may save it
+    for _ in range(2):
+        assert segment(scans / "a.nii.gz", "-o", out)[0] == 0
+    assert inferred == ["a.nii.gz"] * 2
+
+
+def test_a_repaired_header_renews_corrected_measurements(segment, scans, out, phantom):
+    assert segment(scans / "a.nii.gz", "-o", out)[0] == 0
+    image, card = phantom.frames[0], Registry().serving("cardiac").card
+    results.renew(image, image.with_voxels(phantom.truth[..., 0]), card)
+    thinner = Grid(image.grid.shape, image.grid.affine * [1, 1, 0.8, 1])
+    io.write_volume(Volume(image.voxels, thinner), scans / "a.nii.gz")
+    assert segment(scans / "a.nii.gz", "-o", out)[0] == 0
+    assert {row["labels"] for row in table(out)} == {"automatic"}
+    assert io.read_grid(out / "a/a.nii.gz").matches(thinner)
+    assert np.array_equal(io.read_labels(out / "a/a.corrected.seg.nrrd").voxels, phantom.truth[..., 0])
+
+
+def test_a_ct_without_directions_is_flagged(segment, tmp_path, ct):
+    io.write_volume(ct, tmp_path / "whole.nii")
+    nibabel.save(nibabel.Nifti1Image(ct.voxels, None), tmp_path / "bare.nii")
+    for name, flagged in (("whole.nii", False), ("bare.nii", True)):
+        status, text = segment(tmp_path / name, "-o", tmp_path / "labels.nii", "--model", "abdomen")
+        assert (status, "does not say where left" in text) == (0, flagged)
+
+
+def test_ctrl_c_says_how_to_go_on(segment, scans, out, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(publishing, "publish", interrupt)
+    status, text = segment(scans / "a.nii.gz", "-o", out)
+    assert status != 0
+    assert "run the same command" in text
