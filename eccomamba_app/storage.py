@@ -28,12 +28,19 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".draft-{secrets.token_hex(4)}{''.join(path.suffixes[-3:])[-32:].lower()}")
     try:
         yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.replace(path)
-        sync_folder(path.parent)
+        move_into_place(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def move_into_place(source: Path, target: Path) -> None:
+    """Rename a finished file so that it survives a power cut."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if os.access(source, os.W_OK):
+        with source.open("rb+") as file:
+            os.fsync(file.fileno())
+    source.replace(target)
+    sync_folder(target.parent)
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -2,6 +2,8 @@
 
 from eccomamba_app.errors import EccoMambaError, InputError
 
+DISK_FULL = "The server's disk is full. Nothing stored earlier is lost. Free some space, then try again."
+
 
 class NotFoundError(InputError):
     """There is no such case, label version or session."""
@@ -12,4 +14,4 @@ class ConflictError(InputError):
 
 
 class StorageError(EccoMambaError):
-    """The index cannot be read or written."""
+    """The index or a file cannot be read or written."""

@@ -1,12 +1,13 @@
 """The SQLite file that holds a studies folder's records."""
 
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from eccomamba_app.datastore.errors import StorageError
+from eccomamba_app.datastore.errors import DISK_FULL, StorageError
 
 FORMAT = 1
 _TABLES = (
@@ -66,7 +67,14 @@ class Index:
             with closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)) as database:
                 yield database
         except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL or _is_full(self.path.parent):
+                raise StorageError(DISK_FULL) from error
             raise StorageError(
                 f"Cannot use the index {self.path}: {error}. Nothing was changed. "
                 "Check that its disk has free space and can be written, then try again."
             ) from error
+
+
+def _is_full(folder: Path) -> bool:
+    """When it cannot make its journal, SQLite says only that a file would not open."""
+    return folder.is_dir() and not shutil.disk_usage(folder).free

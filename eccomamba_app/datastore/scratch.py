@@ -3,11 +3,15 @@
 import atexit
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+
+from eccomamba_app import io
+from eccomamba_app.datastore.errors import DISK_FULL, StorageError
+from eccomamba_app.errors import InputError
 
 
 class Scratch:
@@ -30,6 +34,24 @@ class Scratch:
     def folder(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self.path, ignore_cleanup_errors=True) as folder:
             yield Path(folder)
+
+    @contextmanager
+    def volume(self, suffix: str, write: Callable[[Path], None]) -> Iterator[Path]:
+        """The file that `write` makes, read back if ITK wrote it: on a full disk ITK may report success."""
+        with self.folder() as folder:
+            path = folder / f"volume{suffix}"
+            try:
+                write(path)
+            except OSError as error:
+                if error.errno:
+                    raise
+                raise StorageError(DISK_FULL) from error  # ITK gives no reason
+            try:
+                if not suffix.startswith(".nii"):
+                    io.read_volume(path)
+            except InputError as error:
+                raise StorageError(DISK_FULL) from error
+            yield path
 
     def close(self) -> None:
         self._owner.release()

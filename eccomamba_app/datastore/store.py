@@ -2,7 +2,6 @@
 
 import glob
 import hashlib
-import os
 import shutil
 import time
 from contextlib import suppress
@@ -22,7 +21,7 @@ from eccomamba_app.datastore.memory import Memory
 from eccomamba_app.datastore.scratch import Scratch
 from eccomamba_app.datastore.source import Entry, LabelVersion, Source, Tag
 from eccomamba_app.errors import InputError
-from eccomamba_app.storage import sync_folder
+from eccomamba_app.storage import move_into_place
 from eccomamba_app.volume import Grid, Volume
 
 STATE = ".eccomamba"
@@ -67,6 +66,10 @@ class Datastore:
     @cached_property
     def scratch(self) -> Scratch:
         return Scratch(self.state / "scratch")
+
+    def close(self) -> None:
+        if "scratch" in vars(self):  # a full disk may have had no room for it
+            self.scratch.close()
 
     # Cases
 
@@ -128,9 +131,9 @@ class Datastore:
         scan = self.open(case)
         copy = self.copy_path(f"{scan.content}-reversed" if reverse else scan.content)
         if not copy.exists():
-            with self.scratch.folder() as folder:
-                io.write_volume(reversed_volume(scan.image) if reverse else scan.image, folder / copy.name)
-                move_into_place(folder / copy.name, copy)
+            image = reversed_volume(scan.image) if reverse else scan.image
+            with self.scratch.volume(copy.suffix, lambda path: io.write_volume(image, path)) as draft:
+                move_into_place(draft, copy)
         return copy
 
     def copy_path(self, content: str) -> Path:
@@ -149,7 +152,11 @@ class Datastore:
                 move_into_place(upload, path)
         if free:
             entry = self.find(case)[1]
-            self._record(replace(entry, patient=patient), scan.content, copied=False)
+            try:
+                self._record(replace(entry, patient=patient), scan.content, copied=False)
+            except StorageError:
+                path.unlink()  # a second try must not find it here without its patient
+                raise
             self.volumes.put(entry, scan, image.voxels.nbytes)
             return scan
         if case in self.entries():
@@ -225,13 +232,17 @@ class Datastore:
         self, scan: Scan, mask: np.ndarray, card: Card, version: LabelVersion, deliver: bool = True
     ) -> LabelVersion:
         """Keep a mask with the card's ids. A pre-label replaces the one before; a submission never does."""
+        source, entry = self.find(version.case)
+        if not self._known_content(entry):  # it was read on a full disk, and would not count as labelled
+            self._record(entry, self.open(version.case).content, copied=source is not self.files)
         if version.tag == "final":
             self.image_file(version.case)  # training and export must not depend on a PACS
         if is_sheared(scan.image.grid):  # which ITK's NIfTI cannot hold
             version = version.model_copy(update={"suffix": ".nrrd"})
-        with self.scratch.folder() as folder:
-            draft = folder / f"label{version.suffix}"
-            io.write_labels(scan.image.with_voxels(mask), draft, card.labels)
+        labels = scan.image.with_voxels(mask)
+        with self.scratch.volume(
+            version.suffix, lambda to: io.write_labels(labels, to, card.labels)
+        ) as draft:
             return self._commit(version, draft, deliver)
 
     def restore(self, case: str, number: int, sender: str) -> LabelVersion:
@@ -249,23 +260,34 @@ class Datastore:
             return self._commit(version, Path(shutil.copy(self.label_file(earlier), folder)), deliver=True)
 
     def _commit(self, version: LabelVersion, draft: Path, deliver: bool) -> LabelVersion:
-        sha256, case, final = checksum(draft), version.case, version.tag == "final"
+        version = version.model_copy(update={"sha256": checksum(draft)})
+        try:
+            version, replaced = self._enter(version, draft, deliver)
+        except StorageError:
+            if not self.index.read("SELECT 1 FROM labels WHERE uid=?", version.uid):
+                self.label_file(version).unlink(missing_ok=True)
+            raise
+        for record in replaced:
+            self.label_file(LabelVersion.model_validate_json(record)).unlink(missing_ok=True)
+        return version
+
+    def _enter(self, version: LabelVersion, draft: Path, deliver: bool) -> tuple[LabelVersion, list[str]]:
+        """The version with its number, and the records of the pre-labels whose place it takes."""
+        case, final = version.case, version.tag == "final"
         with self.index.writing() as database:
             query = "FROM labels WHERE case_id=? AND tag=?"
-            earlier = [uid for (uid,) in database.execute(f"SELECT uid {query}", (case, version.tag))]
+            earlier = [
+                record for (record,) in database.execute(f"SELECT record {query}", (case, version.tag))
+            ]
             if not final:
                 database.execute(f"DELETE {query}", (case, version.tag))
-            version = version.model_copy(
-                update={"number": len(earlier) + 1 if final else 0, "sha256": sha256}
-            )
+            version = version.model_copy(update={"number": len(earlier) + 1 if final else 0})
             row = (version.uid, case, version.content, version.tag, not (final and deliver))
             database.execute(
                 "INSERT INTO labels VALUES (?, ?, ?, ?, ?, ?)", (*row, version.model_dump_json())
             )
             move_into_place(draft, self.label_file(version))
-        for uid in () if final else earlier:
-            (self.state / "labels" / f"{uid}{version.suffix}").unlink(missing_ok=True)
-        return version
+        return version, [] if final else earlier
 
     # Passing labels on
 
@@ -315,13 +337,3 @@ class Datastore:
         for path in (self.state / "images").glob("*.nrrd"):
             if path.stem not in needed and path.stat().st_mtime < time.time() - COPY_DAYS * 86400:
                 path.unlink(missing_ok=True)
-
-
-def move_into_place(source: Path, target: Path) -> None:
-    """Rename a finished file so that it survives a power cut."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if os.access(source, os.W_OK):
-        with source.open("rb+") as file:
-            os.fsync(file.fileno())
-    source.replace(target)
-    sync_folder(target.parent)

@@ -3,9 +3,9 @@
 import json
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -13,6 +13,7 @@ from isal import isal_zlib
 
 from eccomamba_app.corrections import Session
 from eccomamba_app.datastore import Scan, masks
+from eccomamba_app.datastore.errors import StorageError
 from eccomamba_app.datastore.index import Index
 from eccomamba_app.datastore.memory import Memory
 
@@ -20,7 +21,15 @@ SESSION_BUDGET = 3 << 29
 KEPT_DAYS = 30
 
 Click = tuple[int, int, int, int]  # label, i, j, k
-_ROW = "user=? AND content=? AND model=?"
+Key = tuple[str, str, str]  # user, content, model
+
+
+class _Row(NamedTuple):
+    version: str | None
+    shown: bool
+    clicks: str
+    proposal: bytes
+    base: bytes
 
 
 @dataclass(frozen=True)
@@ -43,52 +52,48 @@ class Exchanges:
     def __init__(self, index: Index) -> None:
         self._index = index
         self.working: Memory[Work] = Memory(SESSION_BUDGET, most=16)
+        self._waiting: dict[Key, _Row] = {}  # for space on the disk
         self._locks: WeakValueDictionary[tuple[str, str], threading.RLock] = WeakValueDictionary()
         self._lock = threading.Lock()
 
-    @contextmanager
-    def turn(self, user: str, scan: Scan) -> Iterator[None]:
-        """Without a login, several people share one name."""
+    def turn(self, user: str, scan: Scan) -> AbstractContextManager[bool]:
+        """Hold it to change a user's exchanges. Without a login, several people share one name."""
+        return self._turn(user, scan.content)
+
+    def _turn(self, user: str, content: str) -> AbstractContextManager[bool]:
         with self._lock:
-            lock = self._locks.setdefault((user, scan.content), threading.RLock())
-        with lock:
-            yield
+            return self._locks.setdefault((user, content), threading.RLock())
 
     def propose(self, user: str, scan: Scan, model: str, proposal: Proposal, shown: bool = True) -> None:
         key, packed = (user, scan.content, model), _pack(proposal.mask)
-        row = (*key, time.time(), proposal.version, shown, "[]", packed, packed)
         with self.turn(user, scan):
-            self._index.write("INSERT OR REPLACE INTO exchanges VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
+            self._put(key, _Row(proposal.version, shown, "[]", packed, packed))
             self.working.forget(key)
 
     def proposal(self, user: str, scan: Scan, model: str) -> Proposal | None:
         """What the user saw before they began to correct."""
-        query = f"SELECT proposal, version FROM exchanges WHERE {_ROW} AND shown"
-        rows = self._index.read(query, user, scan.content, model)
-        return Proposal(_unpack(rows[0][0], scan), rows[0][1]) if rows else None
+        row = self._get((user, scan.content, model))
+        return Proposal(_unpack(row.proposal, scan), row.version) if row and row.shown else None
 
     def mark_shown(self, user: str, scan: Scan, model: str) -> None:
-        self._index.write(f"UPDATE exchanges SET shown=1 WHERE {_ROW}", user, scan.content, model)
+        if row := self._get(key := (user, scan.content, model)):
+            self._put(key, row._replace(shown=True))
 
     def stored(self, user: str, scan: Scan, model: str) -> tuple[np.ndarray, bool, set[Click]] | None:
-        rows = self._index.read(
-            f"SELECT base, shown, clicks FROM exchanges WHERE {_ROW}", user, scan.content, model
-        )
-        if not rows:
+        if not (row := self._get((user, scan.content, model))):
             return None
-        base, shown, clicks = rows[0]
-        return _unpack(base, scan), bool(shown), set(map(tuple, json.loads(clicks)))
+        return _unpack(row.base, scan), bool(row.shown), set(map(tuple, json.loads(row.clicks)))
 
-    def store(self, user: str, scan: Scan, model: str, mask: np.ndarray) -> None:
-        """Clicks need no storing: Slicer sends them all again, and they give the same mask again."""
-        key = (user, scan.content, model)
+    def store(self, user: str, scan: Scan, model: str, mask: np.ndarray, only_copy: bool = True) -> None:
+        """Clicks need no storing: Slicer sends them all again, and they give the same mask again.
+
+        The only copy of someone's edits must reach the disk, or a click after a restart would undo them.
+        """
+        key, packed = (user, scan.content, model), _pack(mask)
+        row = self._get(key) or _Row(None, False, "[]", packed, packed)
         work = self.working.get(key)
-        clicks = json.dumps(sorted(work.spent | work.clicks)) if work else None
-        self._index.write(
-            "INSERT INTO exchanges VALUES (?1, ?2, ?3, ?4, NULL, 0, coalesce(?5, '[]'), ?6, ?6) "
-            "ON CONFLICT (user, content, model) DO UPDATE SET time=?4, clicks=coalesce(?5, clicks), base=?6",
-            *(*key, time.time(), clicks, _pack(mask)),
-        )
+        clicks = json.dumps(sorted(work.spent | work.clicks)) if work else row.clicks
+        (self._write if only_copy else self._put)(key, row._replace(clicks=clicks, base=packed))
 
     def forget(self, user: str, scan: Scan, models: list[str]) -> None:
         """The user has opened the scan in an empty scene."""
@@ -96,9 +101,33 @@ class Exchanges:
             self._index.write("DELETE FROM exchanges WHERE user=? AND content=?", user, scan.content)
             for model in models:
                 self.working.forget((user, scan.content, model))
+                self._waiting.pop((user, scan.content, model), None)
+
+    def save_waiting(self) -> None:
+        for key in self._waiting.copy():
+            with self._turn(*key[:2]):
+                if row := self._waiting.get(key):
+                    self._write(key, row)
 
     def sweep(self) -> None:
         self._index.write("DELETE FROM exchanges WHERE time<?", time.time() - KEPT_DAYS * 86400)
+
+    def _get(self, key: Key) -> _Row | None:
+        if row := self._waiting.get(key):
+            return row
+        query = f"SELECT {', '.join(_Row._fields)} FROM exchanges WHERE user=? AND content=? AND model=?"
+        return next(map(_Row._make, self._index.read(query, *key)), None)
+
+    def _put(self, key: Key, row: _Row) -> None:
+        try:
+            self._write(key, row)
+        except StorageError:
+            self._waiting[key] = row
+
+    def _write(self, key: Key, row: _Row) -> None:
+        statement = "INSERT OR REPLACE INTO exchanges VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        self._index.write(statement, *key, time.time(), *row)
+        self._waiting.pop(key, None)
 
 
 def _pack(mask: np.ndarray) -> bytes:

@@ -4,7 +4,7 @@ import errno
 import logging
 import traceback
 
-from eccomamba_app.datastore.errors import ConflictError, NotFoundError, StorageError
+from eccomamba_app.datastore.errors import DISK_FULL, ConflictError, NotFoundError, StorageError
 from eccomamba_app.errors import EccoMambaError, InputError
 
 log = logging.getLogger("eccomamba")
@@ -19,6 +19,7 @@ class RefusalError(EccoMambaError):
 
 
 _STATUSES = ((NotFoundError, 404), (ConflictError, 409), (StorageError, 507), (InputError, 400))
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def describe(error: BaseException) -> tuple[int, str]:
@@ -31,11 +32,9 @@ def describe(error: BaseException) -> tuple[int, str]:
     frames = traceback.extract_tb(error.__traceback__)
     where = "".join(f"\n  {frame.filename}:{frame.lineno} in {frame.name}" for frame in frames)
     log.error("%s%s", type(error).__name__, where)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return (
-            507,
-            "The server's disk is full. Nothing stored earlier is lost. Free some space, then try again.",
-        )
+    # torch.save raises an error of its own on top of the system's.
+    if any(isinstance(each, OSError) and each.errno in _NO_SPACE for each in (error, error.__context__)):
+        return 507, DISK_FULL
     if isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error):
         return 503, "The server ran out of memory. Try again when it is less busy, or crop the scan."
     if isinstance(error, OSError):

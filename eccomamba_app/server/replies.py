@@ -6,18 +6,16 @@ import secrets
 from isal import igzip
 
 from eccomamba_app import io
-from eccomamba_app.datastore import masks
-from eccomamba_app.datastore.scratch import Scratch
+from eccomamba_app.datastore import Datastore, masks
 from eccomamba_app.server.inference import Reply
 from eccomamba_app.volume import Volume
 
 
-def encode(reply: Reply, suffix: str, scratch: Scratch) -> bytes:
+def encode(reply: Reply, suffix: str, store: Datastore) -> bytes:
     if suffix == ".nrrd":
         return _nrrd(reply.mask)
-    with scratch.folder() as folder:
-        io.write_labels(reply.mask, folder / f"mask{suffix}", reply.labels)
-        return (folder / f"mask{suffix}").read_bytes()
+    with store.scratch.volume(suffix, lambda path: io.write_labels(reply.mask, path, reply.labels)) as file:
+        return file.read_bytes()
 
 
 def multipart(reply: Reply, suffix: str, file: bytes) -> tuple[bytes, str]:

@@ -107,7 +107,7 @@ class _Api:
             )
         if output == "json":
             return reply.params
-        file = replies.encode(reply, asked.result_extension, self.store.scratch)
+        file = replies.encode(reply, asked.result_extension, self.store)
         body, kind = (
             (file, BINARY) if output == "image" else replies.multipart(reply, asked.result_extension, file)
         )
@@ -140,9 +140,7 @@ class _Api:
         user = call.login or self.service.leases.holders().get(version.case, [NOBODY])[-1]
         reply = self.service.inference.prelabel(user, self.store.open(version.case), version)
         headers = {"Content-Disposition": f'attachment; filename="label{version.suffix}"'}
-        return Response(
-            replies.encode(reply, version.suffix, self.store.scratch), headers=headers, media_type=BINARY
-        )
+        return Response(replies.encode(reply, version.suffix, self.store), headers=headers, media_type=BINARY)
 
     def label_info(self, call: Call) -> dict[str, Any]:
         return label_info(self._version(call))

@@ -1,16 +1,18 @@
 """All that the server does, with no knowledge of HTTP or of MONAI Label's classes."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from eccomamba_app import io
 from eccomamba_app.datastore import Datastore, Scan
+from eccomamba_app.datastore.errors import StorageError
 from eccomamba_app.datastore.leases import Leases
 from eccomamba_app.datastore.location import folder_of
 from eccomamba_app.errors import InputError
 from eccomamba_app.server import options
-from eccomamba_app.server.background import Background
+from eccomamba_app.server.background import Background, Chore
 from eccomamba_app.server.batch import Batch
 from eccomamba_app.server.dicom import open_sources
 from eccomamba_app.server.exchanges import Exchanges
@@ -42,17 +44,21 @@ class Service:
         self._cold = list(self.models.names)
 
     def start(self) -> None:
-        self.store.scratch  # noqa: B018 (making it clears what a killed server left)
+        with suppress(OSError):  # on a full disk, the first request that needs it tries again
+            self.store.scratch  # noqa: B018 (making it clears what a killed server left)
         self.background.repeat([self._warm_up, self._score])
         self.background.repeat([self.store.check_changed, self.prelabels.take_in_labels])
-        self.background.repeat([self.submissions.deliver_waiting, self.sessions.sweep], RETRY_SECONDS)
+        retries: list[Chore] = [self.submissions.deliver_waiting, self.exchanges.save_waiting]
+        self.background.repeat([*retries, self.sessions.sweep], RETRY_SECONDS)
         self.background.repeat([self.store.sweep, self.exchanges.sweep], 24 * 3600)
 
     def close(self) -> None:
         self.trainer.stop()
         self.batch.stop()
         self.background.close()
-        self.store.scratch.close()
+        with suppress(StorageError):
+            self.exchanges.save_waiting()
+        self.store.close()
 
     def counts(self) -> dict[str, int]:
         cases = self.store.entries().keys()

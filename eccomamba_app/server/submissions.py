@@ -56,7 +56,7 @@ class Submissions:
             }
             version = self._store.add_label(scan, mask, card, version.model_copy(update=judged))
             with suppress(StorageError):  # the label is safe, and the reply must say so
-                self._exchanges.store(user, scan, card.name, mask)
+                self._exchanges.store(user, scan, card.name, mask, only_copy=False)
                 self._leases.release(case)
             self._exchanges.working.forget((user, scan.content, card.name))
         return self._acknowledge(version)

@@ -76,7 +76,7 @@ class Model(InferTask):
         asked = self._service.inference.parse(self._offered, params)
         scan = self._service.store.open(request["image"])
         reply = self._service.inference.run(self._offered, _user(request), scan, asked, label)
-        encoded = replies.encode(reply, asked.result_extension, self._service.store.scratch)
+        encoded = replies.encode(reply, asked.result_extension, self._service.store)
         with tempfile.NamedTemporaryFile(suffix=asked.result_extension, delete=False) as file:
             file.write(encoded)
         return file.name, reply.params

@@ -1,0 +1,185 @@
+"""A real server whose studies and home lie on a small file system, which is then filled."""
+
+import errno
+import itertools
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pytest
+import requests
+from monailabel.client.client import MONAILabelClientException
+
+from eccomamba_app import io
+from eccomamba_app.datastore import Datastore, labelled_cases
+from eccomamba_app.errors import EccoMambaError
+from eccomamba_app.registry import Registry
+from eccomamba_app.server.failures import describe
+from eccomamba_app.volume import Grid, Volume
+from tests.server import scans
+from tests.server.harness import Server, Slicer, wait_for
+from tests.server.helpers import add_version, refusal
+from tests.server.scans import HEART, heart_labels, heart_segments
+
+PAGE = 4096
+FULL = "disk is full"
+
+
+@pytest.fixture
+def disk(tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=160m,nr_inodes=500", "tmpfs", folder]
+    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("this account cannot mount a small file system")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture
+def studies(disk):
+    (disk / "studies").mkdir()
+    return disk / "studies"
+
+
+@pytest.fixture
+def home(disk, monkeypatch):
+    monkeypatch.setenv("ECCOMAMBA_HOME", str(disk / "home"))
+    return disk / "home"
+
+
+@contextmanager
+def filled(disk, spare=0, inodes=False):
+    """With `inodes`, not even a folder can be made, as on a full ext4."""
+    (filler := disk / "filler").mkdir()
+    with (filler / "bytes").open("wb") as file:
+        if (size := shutil.disk_usage(disk).free - spare) > 0:
+            os.posix_fallocate(file.fileno(), 0, size)
+    for number in range(os.statvfs(disk).f_ffree if inodes else 0):
+        (filler / str(number)).touch()
+    try:
+        yield
+    finally:
+        shutil.rmtree(filler)
+
+
+def test_a_full_disk_refuses_what_it_cannot_keep_and_serves_the_rest(disk, server, drawn, tmp_path):
+    other = Slicer(server.url).load(scans.heart(tmp_path / "new.nii.gz", 1), "new")
+    candidate = add_version("cardiac")
+    with filled(disk):
+        for action in (drawn.submit, other.upload, lambda: drawn.train("cardiac", 0.02)):
+            assert FULL in refusal(action)
+        with pytest.raises(OSError, match="No space left"):
+            Registry().promote("cardiac", candidate)
+        assert drawn.client.info()["datastore"] == {"total": 1, "completed": 1}
+        assert (drawn.stored() == heart_labels()).all()
+        assert requests.get(server.url).ok
+        drawn.run("cardiac")
+        assert drawn.result["version"].startswith("shipped")
+        drawn.click("cardiac_clicks", HEART[0], (2, 2, 2))
+        assert drawn.segments[HEART[0]][2, 2, 2]
+    del drawn.segments[HEART[1]]
+    reply = drawn.submit()
+    assert (reply["version"], reply["absent"]) == (2, [HEART[1]])
+    other.upload()
+    Registry().promote("cardiac", candidate)
+    other.run("cardiac")
+    assert other.result["version"] == candidate
+
+
+def test_a_server_that_starts_on_a_full_disk_serves_and_then_recovers(disk, home, studies, tmp_path):
+    with Server(studies, home, "--model", "cardiac") as server:
+        slicer = Slicer(server.url).load(scans.heart(tmp_path / "heart.nii.gz"), "heart")
+        slicer.segments |= heart_segments()
+        slicer.submit()
+    with ExitStack() as full, ExitStack() as running:
+        full.enter_context(filled(disk, inodes=True))
+        server = running.enter_context(Server(studies, home, "--model", "cardiac"))
+        slicer.url = server.url
+        slicer.client.set_server_url(server.url)
+        assert (slicer.stored() == heart_labels()).all()
+        slicer.run("cardiac")
+        assert FULL in refusal(slicer.submit)
+        assert FULL in refusal(slicer.train, "cardiac", 0.02)
+        full.close()
+        assert slicer.submit()["version"] == 2
+        assert "Traceback" not in server.log()
+
+
+def test_wherever_space_ends_in_a_submit_the_reply_is_true(disk, server, slicer):
+    slicer.segments |= heart_segments()
+    kept, replies = [], set()
+    for pages in itertools.count():
+        slicer.segments[HEART[0]][0, pages, 0] = True
+        with filled(disk, spare=pages * PAGE):
+            try:
+                reply = f"version {slicer.submit()['version']}"
+            except MONAILabelClientException as error:
+                reply = error.msg
+                assert FULL in reply
+        kept += [pages] if f"version {len(kept) + 1}" in reply else []
+        replies.add(reply)
+        assert len(slicer.history()) == len(kept)
+        if FULL not in reply:
+            break
+    for version, pages in enumerate(kept, start=1):
+        assert np.count_nonzero(slicer.stored(version)[0, :, 0]) == pages + 1
+    assert len(replies) > 1
+    assert len(list((server.service.store.state / "labels").iterdir())) == len(kept)
+
+
+def test_an_upload_that_is_refused_leaves_no_scan_without_its_patient(disk, server, studies, tmp_path):
+    file = scans.heart(tmp_path / "a.nii.gz")
+    for pages in itertools.count(file.stat().st_size // PAGE):
+        with filled(disk, spare=pages * PAGE):
+            form = {
+                "data": {"params": '{"patient": "p1"}'},
+                "files": {"file": (file.name, file.read_bytes())},
+            }
+            if (reply := requests.put(f"{server.url}/datastore/?image=a", **form)).ok:
+                break
+        assert FULL in reply.text
+        assert not list(studies.glob("a.*"))
+    assert server.service.store.index.read("SELECT patient FROM contents") == [("p1",)]
+
+
+def test_a_scan_first_read_on_a_full_disk_counts_once_it_is_labelled(disk, server, studies):
+    slicer = Slicer(server.url).load(scans.heart(studies / "heart.nii.gz"), "heart")
+    slicer.local = False
+    with filled(disk):
+        server.service.store.open("heart")
+    slicer.segments |= heart_segments()
+    slicer.submit()
+    assert slicer.client.info()["datastore"]["completed"] == 1
+    assert [case.id for case in labelled_cases(studies)] == ["heart"]
+
+
+@pytest.mark.parametrize("side", [8, 64])
+def test_a_copy_that_was_cut_short_is_never_kept(disk, studies, side):
+    voxels = np.random.default_rng(0).integers(0, 900, (side,) * 3, np.int16)
+    io.write_volume(Volume(voxels, Grid(voxels.shape, np.diag([1.0, 1, -1, 1]))), studies / "a.nii.gz")
+    store = Datastore(studies)
+    store.scratch  # noqa: B018
+    with filled(disk), pytest.raises(EccoMambaError, match=FULL):
+        store.image_file("a", reverse=True)
+    assert (io.read_volume(store.image_file("a", reverse=True)).voxels == voxels[:, :, ::-1]).all()
+
+
+def test_training_that_runs_out_of_space_says_so_and_works_again(disk, drawn):
+    drawn.train("cardiac", 0.15)
+    wait_for(lambda: drawn.client.train_status()["fraction"] or not drawn.client.train_status(True))
+    with filled(disk, spare=2 << 20):
+        status = drawn.trained()
+    assert status["status"] == "ERROR"
+    assert FULL in status["message"]
+    assert not list(disk.rglob(".draft-*"))
+    assert len(Registry().versions("cardiac")) == 1
+    drawn.train("cardiac", 0.01)
+    assert drawn.trained()["version"] == "v1"
+
+
+def test_a_full_disk_is_recognised_behind_another_error():
+    error = RuntimeError("unexpected pos 64 vs 0")
+    error.__context__ = OSError(errno.ENOSPC, "No space left on device")
+    assert describe(error)[0] == 507
