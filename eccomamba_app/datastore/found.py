@@ -27,11 +27,14 @@ def submitted_values(segments: list[str]) -> dict[int, str]:
 def found_labels(folder: Path, tag: Tag) -> dict[str, FoundLabel]:
     files = scan_files(folder / "labels" / tag)
     index = folder / "datastore_v2.json"
+    replaced = _replaced(folder) if tag == "final" and index.is_file() else {}
     try:
         objects = json.loads(index.read_bytes())["objects"] if files and index.is_file() else {}
         found = {}
         for case, path in files.items():
             info = objects.get(case, {}).get("labels", {}).get(tag, {}).get("info", {})
+            if info.get("ts", 0) < replaced.get(case, 0):
+                info = {}  # it describes the file that made way for ours, whose values are in another order
             names = submitted_values([segment["name"] for segment in info.get("label_info") or ()])
             if isinstance(predicted := (info.get("params") or {}).get("label_names"), dict) and not names:
                 names = {int(value): name for name, value in predicted.items() if value}
@@ -41,6 +44,12 @@ def found_labels(folder: Path, tag: Tag) -> dict[str, FoundLabel]:
             f"{index} is damaged, so the labels beside it have no names. Restore it, or remove it."
         ) from error
     return found
+
+
+def _replaced(folder: Path) -> dict[str, float]:
+    """By case: when a submit last took the place of the user's own file."""
+    places = sorted((place.stat().st_mtime, place) for place in (folder / "labels" / "replaced").glob("*"))
+    return {case: when for when, place in places for case in scan_files(place)}
 
 
 def is_new(store: Datastore, case: str, sha256: str) -> bool:

@@ -10,7 +10,7 @@ from eccomamba_app.datastore import Datastore, Scan
 from eccomamba_app.datastore.errors import StorageError
 from eccomamba_app.datastore.leases import Leases
 from eccomamba_app.datastore.location import folder_of
-from eccomamba_app.errors import InputError
+from eccomamba_app.errors import EccoMambaError, InputError
 from eccomamba_app.server import options
 from eccomamba_app.server.background import Background, Chore
 from eccomamba_app.server.batch import Batch
@@ -71,6 +71,8 @@ class Service:
         return scan
 
     def submit(self, user: str, case: str, file: Path, asked: options.Submit) -> dict[str, Any]:
+        with suppress(EccoMambaError, OSError):  # an older file, taken in later, would hide this label
+            list(self.prelabels.take_in_labels(case))
         reply = self.submissions.submit(user, case, file, asked)
         news = self.trainer.news(reply["model"])
         return reply | {"training": news} if news else reply

@@ -202,6 +202,33 @@ def test_a_stock_datastores_labels_are_taken_in_by_name_and_its_files_kept(start
     assert (studies / "datastore_v2.json").read_text() == index
 
 
+def test_the_stock_index_does_not_name_a_file_that_took_its_labels_place(server, studies):
+    image = io.read_volume(scans.heart(studies / "old.nii.gz"))
+    path = studies / "labels" / "final" / "old.nii.gz"
+    io.write_volume(image.with_voxels(np.choose(heart_labels(), [0, 3, 2, 1]).astype(np.int16)), path)
+    info = {"label_info": [{"name": name} for name in reversed(HEART)], "ts": 1_700_000_000}
+    index = {"objects": {"old": {"labels": {"final": {"info": info}}}}}
+    (studies / "datastore_v2.json").write_text(json.dumps(index))
+    slicer = Slicer(server.url)
+    slicer.next_sample("review", case="old")
+    slicer.submit()
+
+    edited = voxels_of(path)  # our copy, with the model's ids, touched up in another program
+    edited[:, :, 0] = 0
+    io.write_volume(image.with_voxels(edited), path)
+    list(server.service.prelabels.take_in_labels())
+    assert (slicer.stored(version=3) == edited).all()
+
+
+def test_a_label_file_that_was_there_first_comes_before_a_submit(slicer, studies, tmp_path):
+    older = io.read_volume(tmp_path / "heart.nii.gz").with_voxels(heart_labels())
+    labels = Registry().serving("cardiac").card.labels
+    io.write_labels(older, studies / "labels" / "final" / "heart.seg.nrrd", labels)
+    slicer.segments[LEFT] = heart_segments()[LEFT]
+    slicer.submit()
+    assert [each["sender"] for each in slicer.history()] == ["labels/final", "ana"]
+
+
 def test_nameless_label_files_count_only_where_the_model_agrees_with_their_values(server, studies):
     for seed, (case, values) in enumerate({"right": [0, 1, 2, 3], "swapped": [0, 3, 2, 1]}.items()):
         image = io.read_volume(scans.heart(studies / f"{case}.nii.gz", seed))
