@@ -44,8 +44,9 @@ class Leases:
                 "other voxels. Rename your volume, save the scene, load it again and submit it anew."
             )
 
-    def release(self, case: str) -> None:
-        self._index.write("UPDATE leases SET until=0 WHERE case_id=?", case)
+    def release(self, case: str, user: str | None = None) -> None:
+        """One user's lease, or everyone's."""
+        self._index.write("UPDATE leases SET until=0 WHERE case_id=? AND user=coalesce(?, user)", case, user)
 
     def holders(self) -> dict[str, list[str]]:
         """By case: who has it open, the latest last."""

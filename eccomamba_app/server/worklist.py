@@ -71,9 +71,11 @@ class Worklist:
             case = self._leases.take(list(reasons), user)
             try:
                 return self._hand_out(case, user, reasons.pop(case), asked.model, local)
-            except InputError as error:  # one bad file never blocks the others
-                self._leases.release(case)
-                problem = error
+            except Exception as error:
+                self._leases.release(case, user)
+                if not isinstance(error, InputError):
+                    raise
+                problem = error  # one bad file never blocks the others
         if problem and (asked.case or asked.model == options.ANY_MODEL):
             raise InputError(f"No case that is left can be opened. {problem}")
         return {}

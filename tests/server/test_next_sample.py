@@ -3,6 +3,7 @@ import time
 from types import SimpleNamespace
 
 from eccomamba_app.datastore import leases
+from eccomamba_app.io.dicom import PacsError
 from eccomamba_app.registry import Registry
 from tests.server import scans
 from tests.server.harness import Slicer, wait_for
@@ -62,6 +63,21 @@ def test_the_model_option_keeps_to_scans_that_fit_it(server, studies):
     fill(studies, 2)
     scans.abdomen(studies / "ct.nii.gz")
     assert take(Slicer(server.url), model="abdomen")["id"] == "ct"
+
+
+def test_a_case_that_does_not_open_for_one_user_stays_with_another(server, studies, monkeypatch):
+    fill(studies, 1)
+    take(Slicer(server.url, "ana"))
+    bo = Slicer(server.url, "bo")
+    assert take(bo, model="abdomen") is None
+    assert server.service.leases.holders() == {"case0": ["ana"]}
+
+    def unreachable(*_):
+        raise PacsError("The PACS does not answer.")
+
+    monkeypatch.setattr(server.service.store, "open", unreachable)
+    assert "does not answer" in refusal(take, bo)
+    assert server.service.leases.holders() == {"case0": ["ana"]}
 
 
 def test_review_goes_through_the_submitted_cases_in_turn(server, studies):
