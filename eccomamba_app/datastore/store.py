@@ -326,7 +326,7 @@ class Datastore:
                 if (sha256 := checksum(there)) not in {version.sha256 for version in versions}:
                     if draft:  # the user's own file: it makes way, whole
                         move_into_place(there, self.folder / "labels" / "replaced" / sha256[:12] / there.name)
-                elif not draft:
+                elif not draft or io.suffix(there) != fitting[-1].suffix:
                     there.unlink()
             if draft:
                 move_into_place(draft, final / f"{stem}{fitting[-1].suffix}")

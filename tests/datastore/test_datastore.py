@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -104,6 +105,17 @@ def test_a_label_follows_its_voxels_into_another_format_but_not_to_a_mirrored_he
     assert [case.image.name for case in labelled_cases(tmp_path)] == ["a.nrrd"]
     scan(tmp_path / "a.nrrd", affine=np.diag([-1.3, 1.3, 8, 1]))
     assert labelled_cases(tmp_path) == []
+
+
+def test_the_copy_of_a_replaced_scans_label_goes_whatever_its_format(tmp_path):
+    store, tilted = Datastore(tmp_path), np.diag([1.3, 1.3, 8, 1])
+    tilted[1, 2] = 2
+    for affine in (None, tilted):
+        scan(tmp_path / "a.nrrd", affine=affine)
+        with mock.patch.object(store, "mirror", side_effect=OSError):  # as on a full disk
+            label(store, "a", 1)
+        store.mirror("a")
+    assert [path.name for path in (tmp_path / "labels" / "final").iterdir()] == ["a.nrrd"]
 
 
 def test_one_scan_under_two_names_is_trained_on_once(tmp_path):
