@@ -71,7 +71,7 @@ class Guard:
         try:
             admitted = self._admit(scope, headers)
             _check_size(int(headers.get("content-length", 0)), limit)
-        except EccoMambaError as error:
+        except (EccoMambaError, OSError) as error:
             status, text = describe(error)
             return await PlainTextResponse(text, status)(scope, receive, send_with_headers)
         await self._app(admitted, receive_within_limit, send_with_headers)

@@ -55,6 +55,13 @@ def test_a_personal_address_serves_the_whole_loop_until_it_is_revoked(start, stu
     assert "revoked" in refusal(slicer.client.info)
 
 
+def test_a_list_of_users_that_cannot_be_read_admits_nobody_and_says_why(server, home):
+    (home / "users.json").mkdir()
+    reply = requests.get(f"{server.url}/u/secret/info")
+    assert reply.status_code == 500
+    assert "could not use one of its files" in reply.text
+
+
 def test_stock_routes_that_we_do_not_need_are_off(server):
     gone = """GET /logs/, GET /datastore/dataset, GET /model/cardiac, PUT /model/cardiac, POST /reload,
         GET /docs, GET /openapi.json, GET /proxy/dicom/qido, GET /ohif/, POST /scoring/,
