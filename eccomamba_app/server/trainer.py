@@ -17,6 +17,7 @@ from eccomamba_app.server.failures import RefusalError, log
 from eccomamba_app.server.models import Models
 
 CURVE_POINTS = 400
+LONGEST_TMPDIR = 70  # bytes; a GPU's workers put sockets below it, whose paths may have 103 at most
 
 
 class Run(BaseModel):
@@ -84,13 +85,15 @@ class Trainer:
                     429, f"'{self.runs[-1].model}' is training. Wait for it, or stop it first."
                 )
             run = Run(model=model, user=user, minutes=minutes)
+            scratch = str(self._store.scratch.path)
+            temporary = {"TMPDIR": scratch} if len(os.fsencode(scratch)) <= LONGEST_TMPDIR else {}
             self._save(run)
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "eccomamba_app.server.training_process"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
-                env=os.environ | {"TMPDIR": str(self._store.scratch.path)},
+                env=os.environ | temporary,
             )
             self._stopping = False
             self.runs.append(run)
