@@ -19,7 +19,7 @@ from eccomamba_app.registry import Registry
 from eccomamba_app.server.failures import describe
 from eccomamba_app.volume import Grid, Volume
 from tests.server import scans
-from tests.server.harness import Server, Slicer, wait_for
+from tests.server.harness import Server, Slicer
 from tests.server.helpers import add_version, refusal
 from tests.server.scans import HEART, heart_labels, heart_segments
 
@@ -167,9 +167,8 @@ def test_a_copy_that_was_cut_short_is_never_kept(disk, studies, side):
 
 
 def test_training_that_runs_out_of_space_says_so_and_works_again(disk, drawn):
-    drawn.train("cardiac", 0.15)
-    wait_for(lambda: drawn.client.train_status()["fraction"] or not drawn.client.train_status(True))
-    with filled(disk, spare=2 << 20):
+    with filled(disk, spare=10 << 20):  # enough for the slices, but not for a checkpoint
+        drawn.train("cardiac", 0.01)
         status = drawn.trained()
     assert status["status"] == "ERROR"
     assert FULL in status["message"]
