@@ -12,7 +12,7 @@ import eccomamba_app.server.pydicom_shim  # noqa: F401
 from monailabel.interfaces.app import MONAILabelApp
 
 from eccomamba_app.datastore.errors import NotFoundError
-from eccomamba_app.devices import share_freed_memory
+from eccomamba_app.devices import limit_kernel_caches, share_freed_memory
 from eccomamba_app.server import options, tasks
 from eccomamba_app.server.guard import needs_login
 from eccomamba_app.server.routes import web_app
@@ -25,6 +25,7 @@ class EccoMambaApp(MONAILabelApp):
 
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
         share_freed_memory()
+        limit_kernel_caches()
         names = [name.strip() for name in conf.get("models", "").split(",") if name.strip()]
         self.service = Service(studies, names, conf.get("device") or None)
         # Slicer makes a segment for each of these. Background clicks need one called `background`.

@@ -1,5 +1,6 @@
 """Starting the server. Whatever can be refused is refused before the slow imports."""
 
+import gc
 import logging
 import shutil
 import socket
@@ -62,6 +63,9 @@ def serve(
             ssl_keyfile=key,
             timeout_graceful_shutdown=20,
         )
+        # The command line puts collections off, which would let refused requests keep their scans for hours.
+        gc.freeze()
+        gc.set_threshold(700)
         app.on_init_complete()
         listener.listen()
         name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host

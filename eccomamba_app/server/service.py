@@ -10,6 +10,7 @@ from eccomamba_app.datastore import Datastore, Scan
 from eccomamba_app.datastore.errors import StorageError
 from eccomamba_app.datastore.leases import Leases
 from eccomamba_app.datastore.location import folder_of
+from eccomamba_app.devices import return_freed_memory
 from eccomamba_app.errors import EccoMambaError, InputError
 from eccomamba_app.server import options
 from eccomamba_app.server.background import Background, Chore
@@ -74,6 +75,7 @@ class Service:
         with suppress(EccoMambaError, OSError):  # an older file, taken in later, would hide this label
             list(self.prelabels.take_in_labels(case))
         reply = self.submissions.submit(user, case, file, asked)
+        return_freed_memory()  # between cases, where no click pays for getting it back
         news = self.trainer.news(reply["model"])
         return reply | {"training": news} if news else reply
 

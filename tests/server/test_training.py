@@ -86,12 +86,13 @@ def test_a_stop_and_a_crash_leave_the_model_and_are_reported(server, drawn):
     assert len(Registry().versions("cardiac")) == 1
 
 
-def test_workers_of_a_run_can_open_their_sockets_however_deep_the_studies_lie(drawn):
+def test_a_run_can_open_sockets_however_deep_the_studies_lie_and_keeps_its_kernel_caches(drawn):
     drawn.train("cardiac", 5.0)
     listen = "from multiprocessing.connection import Listener; Listener().close()"
     environment = wait_for(child().environ)
     drawn.client.train_stop()
     assert subprocess.run([sys.executable, "-c", listen], env=environment).returncode == 0
+    assert not [name for name in environment if name.endswith("CACHE_CAPACITY")]
 
 
 def test_a_run_that_fills_the_disk_says_so(drawn):
