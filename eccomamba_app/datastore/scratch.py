@@ -1,6 +1,7 @@
 """Room for files on their way in or out, which does not outlive its process for long."""
 
 import atexit
+import errno
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,9 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from eccomamba_app import io
 from eccomamba_app.datastore.errors import DISK_FULL, StorageError
-from eccomamba_app.errors import InputError
 
 
 class Scratch:
@@ -37,19 +36,14 @@ class Scratch:
 
     @contextmanager
     def volume(self, suffix: str, write: Callable[[Path], None]) -> Iterator[Path]:
-        """The file that `write` makes, read back if ITK wrote it: on a full disk ITK may report success."""
+        """The file that `write` makes."""
         with self.folder() as folder:
             path = folder / f"volume{suffix}"
             try:
                 write(path)
             except OSError as error:
-                if error.errno:
+                if error.errno not in (None, errno.ENOSPC):  # ITK gives no reason
                     raise
-                raise StorageError(DISK_FULL) from error  # ITK gives no reason
-            try:
-                if not suffix.startswith(".nii"):
-                    io.read_volume(path)
-            except InputError as error:
                 raise StorageError(DISK_FULL) from error
             yield path
 

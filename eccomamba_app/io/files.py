@@ -1,5 +1,7 @@
 """Reading and writing by file name. A format's libraries load when it is first used."""
 
+import errno
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -150,6 +152,8 @@ def _reading(path: Path) -> Iterator[ModuleType]:
     except PermissionError as error:
         raise InputError(f"There is no permission to read {path}.") from error
     except (OSError, RuntimeError, ValueError, SyntaxError, IsalError) as error:  # type: ignore[misc]
+        if getattr(error, "errno", None) == errno.ENOSPC:  # in the temporary folder: no fault of the file
+            raise
         raise InputError(f"{path.name} is damaged or incomplete. Copy or export it again.") from error
 
 
@@ -159,3 +163,8 @@ def _writing(path: Path) -> Iterator[tuple[ModuleType, Path]]:
         raise InputError(f"Cannot write {path.name}. End the name with one of {', '.join(_WRITABLE)}.")
     with replacing(path) as draft:
         yield _format(path), draft
+        if _FORMATS[suffix(path)] in ("nrrd", "metaimage"):
+            try:
+                read_frames(draft)
+            except InputError as error:  # ITK reports success for a small file that did not fit
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from error

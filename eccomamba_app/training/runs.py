@@ -136,7 +136,7 @@ def train(
     if verdict.promote:
         try:
             registry.promote(card.name, stored.version, instead_of=served.version if served else None)
-        except ModelError as error:
+        except (ModelError, OSError) as error:
             return Outcome(stored.version, False, registry.annotate(stored, f"Not promoted: {error}"), mean)
     return Outcome(stored.version, verdict.promote, verdict.reason, mean)
 

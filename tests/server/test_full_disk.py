@@ -182,3 +182,12 @@ def test_a_full_disk_is_recognised_behind_another_error():
     error = RuntimeError("unexpected pos 64 vs 0")
     error.__context__ = OSError(errno.ENOSPC, "No space left on device")
     assert describe(error)[0] == 507
+
+
+@pytest.mark.parametrize("suffix", [".nrrd", ".seg.nrrd", ".mha", ".nii.gz"])
+def test_labels_that_do_not_fit_leave_the_earlier_file(disk, sample_mr, cardiac, suffix):
+    labels, path = sample_mr.with_voxels(sample_mr.voxels > sample_mr.voxels.mean()), disk / f"mask{suffix}"
+    io.write_labels(labels, path, cardiac.card.labels)
+    with filled(disk), pytest.raises(OSError):
+        io.write_labels(labels.with_voxels(labels.voxels * 0), path, cardiac.card.labels)
+    assert (io.read_labels(path).voxels == labels.voxels).all()
