@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -23,26 +24,27 @@ from recipes import unclip
 from recipes.teachers import ENCODERS, Teacher, chances
 
 TEACHING = Recipe(steps=3000, batch=16, crop=208, learning_rate=3e-3)
-TEACHER_MM = 1.6
 PICTURE = {"spacing_mm": PICTURE_SPAN_MM / 256, "hu_range": (unclip.LOW, unclip.HIGH)}
 
 
 def write(data: Path, folder: Path, card: Card, device: torch.device) -> None:
-    view = card.preprocessing.model_copy(update={"spacing_mm": TEACHER_MM})
-    card = card.model_copy(update={"preprocessing": view})
     whole = open_dataset(data / "btcv").split("train")
-    write_unclipped(data / "single_organ_ct", folder / "unclipped", unclip.learn(whole, card, device))
-    partial = open_dataset(folder / "unclipped").cases
-    teachers = [teach(name, whole, partial, card, device) for name in ENCODERS]
-    write_completed(partial, folder / "completed", teachers, card, device)
+    with TemporaryDirectory() as unclipped:
+        write_unclipped(data / "single_organ_ct", Path(unclipped), unclip.learn(whole, card, device))
+        partial = open_dataset(Path(unclipped)).cases
+        teachers = [teach(name, whole, partial, card, device) for name in ENCODERS]
+        write_completed(partial, folder, teachers, card, device)
 
 
 def write_unclipped(source: Path, folder: Path, restore: Callable[[np.ndarray], np.ndarray]) -> None:
     for organ in ("liver", "pancreas"):
-        shutil.copytree(source / organ, folder / organ, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        for path in sorted((folder / organ / "images").glob("*.png")):
-            hu = restore(np.array(Image.open(path).convert("L")))
-            Image.fromarray(np.interp(hu, PICTURE["hu_range"], (0.5, 255.5)).astype(np.uint8)).save(path)
+        (images := folder / organ / "images").mkdir(parents=True)
+        (folder / organ / "masks").symlink_to((source / organ / "masks").absolute())
+        for path in sorted((source / organ / "images").glob("*.png")):
+            grey = np.interp(
+                restore(np.array(Image.open(path).convert("L"))), PICTURE["hu_range"], (0.5, 255.5)
+            )
+            Image.fromarray(grey.astype(np.uint8)).save(images / path.name)
         (folder / organ / "dataset.json").write_text(json.dumps({"labels": {"1": organ}, **PICTURE}))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from eccomamba_app import Segmenter
 from eccomamba_app.card import Card
 from eccomamba_app.datasets import open_dataset
+from eccomamba_app.devices import choose_device
 from eccomamba_app.evaluation import Evaluation, evaluate
 from eccomamba_app.registry import CARD, WEIGHTS, ModelVersion, Registry
 from eccomamba_app.storage import home, shipped, write_atomically
@@ -16,19 +17,22 @@ from recipes import no_organs
 DATA = {"cardiac": "acdc", "abdomen": "btcv"}
 OPTIONS = {
     "cardiac": "--steps 10000 --set batch=12 --set weight_decay=0.1",
-    "abdomen": "--steps 11000 --set crop=144 --set weight_decay=0.1 --set self_label=true "
-    "--set extra_share=0.5",
+    "abdomen": "--steps 12000 --set batch=32 --set crop=176 --set warp=6 --set learning_rate=0.003 "
+    "--set weight_decay=0.1 --set extra_share=0.6",
 }
 
 
 def train(name: str, data: Path) -> ModelVersion:
-    options = OPTIONS[name].split()
+    options, card = OPTIONS[name].split(), shipped("models") / name / CARD
     if name == "abdomen":
-        empty = home() / "cache" / "no-organs"
+        from recipes import model_labelled  # only this model needs timm
+
+        labelled, empty = (home() / "cache" / folder for folder in ("model-labelled", "no-organs"))
+        if not (labelled / "dataset.json").exists():
+            model_labelled.write(data, labelled, Card.read(card), choose_device())
         if not (empty / "dataset.json").exists():
             no_organs.write(empty)
-        options += ["--extra", data / "single_organ_ct", "--extra", empty]
-    card = shipped("models") / name / CARD
+        options += ["--extra", labelled, "--extra", empty]
     command = ["train", data / DATA[name], "--card", card, "--name", f"{name}-rebuilt", *options]
     subprocess.run([sys.executable, "-m", "eccomamba_app", *command], check=True)
     return Registry().versions(f"{name}-rebuilt")[-1]

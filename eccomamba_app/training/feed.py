@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from eccomamba_app.training.augment import augment
+from eccomamba_app.training.recipe import WARP
 from eccomamba_app.training.rehearsal import Rehearsal
 from eccomamba_app.training.sampling import Batch, Sampler
 from eccomamba_app.training.store import SliceStore
@@ -25,12 +26,13 @@ class Feed(IterableDataset[Batch]):
     side: int
     seed: int
     rehearsal: Rehearsal | None = None
+    warp: float = WARP
 
     def __iter__(self) -> Iterator[Batch]:
         worker = get_worker_info()
         seed = hash((self.seed, worker.id if worker else 0)) % 2**32
         torch.manual_seed(seed)
-        sampler, rehearsal = Sampler(self.sources, self.side, seed), self.rehearsal
+        sampler, rehearsal = Sampler(self.sources, self.side, seed, self.warp), self.rehearsal
         remembered = rehearsal.sampler(self.side, seed + 1) if rehearsal else None
         while True:
             old = [rehearsal.inputs(remembered, self.size)] if rehearsal and remembered else []

@@ -53,7 +53,7 @@ def fit(
     step, seconds = resume(checkpoint, parts)
     learn = make_step(network, solvers, recipe.dice_share, rehearsal, device)
     side = -(-(card.preprocessing.size or recipe.crop) // network.multiple) * network.multiple
-    feed = Feed(sources, recipe.batch, side, hash((recipe.seed, step, rank())), rehearsal)
+    feed = Feed(sources, recipe.batch, side, hash((recipe.seed, step, rank())), rehearsal, recipe.warp)
     relabel_at = list(SELF_LABEL_AT) if recipe.self_label else []
     saved = time.monotonic()
     started, smoothed = saved - seconds, math.nan

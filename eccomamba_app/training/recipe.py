@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+WARP = 4.0
+
 
 class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -12,6 +14,7 @@ class Recipe(BaseModel):
     steps: int | None = Field(default=None, ge=1)  # replaces the time budget, for a repeatable run
     batch: int = Field(default=8, ge=2, le=1024)  # crops a step, on each process
     crop: int = Field(default=128, ge=32, le=1024)
+    warp: float = Field(default=WARP, ge=1, le=32)  # pixels: the spread of the strongest bending
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float = Field(default=4e-3, gt=0)
     weight_decay: float = Field(default=0.05, ge=0)

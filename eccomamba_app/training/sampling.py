@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from eccomamba_app.training.recipe import WARP
 from eccomamba_app.training.store import FINE, SliceStore
 
 KNOTS = 5  # of a warp, along each side
-WARP_PIXELS = 1, 4
 
 
 class Batch(NamedTuple):
@@ -21,11 +21,14 @@ class Batch(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, sources: Sequence[tuple[SliceStore, float]], side: int, seed: int) -> None:
+    def __init__(
+        self, sources: Sequence[tuple[SliceStore, float]], side: int, seed: int, warp: float = WARP
+    ) -> None:
         """`sources` pairs each store with its share of the crops."""
         self.stores = [store for store, _ in sources]
         self.card = self.stores[0].card
         self.side = side
+        self.warp = warp
         self.random = np.random.default_rng(seed)
         self._shares = np.cumsum([share for _, share in sources])
         self._weights = [np.cumsum([entry.weight for entry in store.entries]) for store in self.stores]
@@ -83,7 +86,7 @@ class Sampler:
             :, None
         ]
         if random.random() < 0.5:
-            knots = random.normal(0, random.uniform(*WARP_PIXELS), (2, KNOTS, KNOTS)).astype(np.float32)
+            knots = random.normal(0, random.uniform(1, self.warp), (2, KNOTS, KNOTS)).astype(np.float32)
             points += self._spread @ knots @ self._spread.T
         points *= 2 / np.array(shape[::-1], np.float32)[:, None, None]
         return torch.from_numpy(points).permute(1, 2, 0)[None]
