@@ -142,11 +142,15 @@ class Clicking:
         return float((100 * np.diff(np.nanmean(self.dice, axis=2)) < -points).mean())
 
 
-def fix_slice(session: Session, case: Labelled, rank: int = 0) -> tuple[int, int]:
-    """Fix the worst slice, and count the wrong voxels in the two slices on each side, before and after."""
+def fix_slice(session: Session, case: Labelled, rank: int = 0) -> tuple[int, int, int]:
+    """Fix the worst slice, and count the wrong voxels in the two slices on each side, before and after.
+
+    The third count is of those that repeat an error of the fixed slice, in place and in both labels.
+    """
     axis = slice_axis(case.image.grid, session.segmenter.card.preprocessing.plane)
     truth = np.moveaxis(case.labels.voxels, axis, 0)
-    before = np.count_nonzero(np.moveaxis(session.mask, axis, 0) != truth, axis=(1, 2))
+    start = np.moveaxis(session.mask, axis, 0)
+    before = np.count_nonzero(start != truth, axis=(1, 2))
     worst = int(np.argsort(-before, kind="stable")[rank])
     edited = session.mask.copy()
     np.moveaxis(edited, axis, 0)[worst] = truth[worst]
@@ -154,7 +158,8 @@ def fix_slice(session: Session, case: Labelled, rank: int = 0) -> tuple[int, int
         edited = session.refine(edited, label.id)
     after = np.count_nonzero(np.moveaxis(edited, axis, 0) != truth, axis=(1, 2))
     near = [index for index in range(len(truth)) if 0 < abs(index - worst) <= 2]
-    return int(before[near].sum()), int(after[near].sum())
+    repeated = (start[near] == start[worst]) & (truth[near] == truth[worst]) & (start[worst] != truth[worst])
+    return int(before[near].sum()), int(after[near].sum()), np.count_nonzero(repeated)
 
 
 def segmented(
@@ -190,11 +195,11 @@ def report(data: Path, split: str, corrector: Corrector | None) -> Iterator[str]
                 f"| {run.removable():.1%} | {run.voxels_removed(5):.1%} "
                 f"| {run.worse():.1%} | {run.worse(0.1):.1%} | {1000 * np.median(run.seconds):.0f} ms |"
             )
-    yield "\n| Worst slice fixed | Wrong voxels within two slices | After | Error removed |"
-    yield "|---" * 4 + "|"
+    yield "\n| Worst slice fixed | Wrong voxels within two slices | After | Error removed | Repeated |"
+    yield "|---" * 5 + "|"
     fixes["all"] = tuple(np.sum(list(fixes.values()), axis=0))
-    for name, (before, after) in fixes.items():
-        yield f"| {name} | {before} | {after} | {1 - after / before:.1%} |"
+    for name, (before, after, repeated) in fixes.items():
+        yield f"| {name} | {before} | {after} | {1 - after / before:.1%} | {repeated / before:.1%} |"
 
 
 def main() -> None:

@@ -40,10 +40,8 @@ def train(name: str, data: Path) -> ModelVersion:
 
 def figures(result: Evaluation) -> dict[str, float]:
     each = {f"Dice {structure}": value for structure, value in result.by_structure().items()}
-    return {
-        key: round(value, 2)
-        for key, value in {"Dice": result.mean(), "HD95 mm": result.mean("hd95"), **each}.items()
-    }
+    means = {"Dice": result.mean(), "HD95 mm": result.mean("hd95"), **each}
+    return {key: round(value, 2) for key, value in means.items() if value is not None}
 
 
 def install(name: str, new: ModelVersion, data: Path) -> None:

@@ -123,5 +123,5 @@ def test_clicks_remove_error_on_real_hearts(data):
 
 def test_a_fixed_slice_helps_its_neighbours_on_a_real_ct(data, abdomen):
     [(_, case, mask)] = segmented(abdomen, data / "btcv", "validation", "_dense")
-    before, after = fix_slice(Session(abdomen, case.image, mask), case)
+    before, after, _ = fix_slice(Session(abdomen, case.image, mask), case)
     assert after < 0.9 * before
