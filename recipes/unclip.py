@@ -26,14 +26,13 @@ from eccomamba_app.training.store import SliceStore
 CLIP = 0, 255
 TRUSTED = 15, 45  # darker greys may be the ringing of JPEG, brighter ones are tissue
 LOW, HIGH = -200, 300  # the window of the result
-PIXEL_MM = 1.6
 
 
 def learn(
     cases: Sequence[Case], card: Card, device: torch.device, steps: int = 1500
 ) -> Callable[[np.ndarray], np.ndarray]:
     """A function from a clipped slice to a whole one, both (row, column) in HU."""
-    view = card.preprocessing.model_copy(update={"spacing_mm": PIXEL_MM, "limits": (LOW, HIGH)})
+    view = card.preprocessing.model_copy(update={"limits": (LOW, HIGH)})
     torch.manual_seed(0)
     network = EccoMamba(PRESETS["compact"].changed(classes=1, deep_supervision=False)).to(device)
     solvers = optimizers(network, "muon", 4e-3, 0.05)

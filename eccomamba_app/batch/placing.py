@@ -14,8 +14,9 @@ from eccomamba_app.errors import InputError
 
 
 def place(jobs: Sequence[Job], folder: OutputFolder) -> list[Job]:
-    jobs = _without_outputs(jobs, folder)
-    _follow_moves(jobs, folder)
+    earlier = folder.records()
+    jobs = _without_outputs(jobs, earlier, folder)
+    _follow_moves(jobs, earlier, folder)
     records = {record.id: record for record in folder.records()}
     for id in records.keys() - {job.id for job in jobs}:
         if not records[id].outputs:  # a complaint about an input that is no longer given
@@ -34,17 +35,18 @@ def place(jobs: Sequence[Job], folder: OutputFolder) -> list[Job]:
     return placed
 
 
-def _without_outputs(jobs: Sequence[Job], folder: OutputFolder) -> list[Job]:
+def _without_outputs(jobs: Sequence[Job], records: Sequence[Record], folder: OutputFolder) -> list[Job]:
     """This folder, and those of other runs, may lie among the inputs."""
     around = {job.files[0].parent.parent for job in jobs if not job.named}
-    owners = [folder, *(OutputFolder(path) for path in around - {folder.path} if (path / STATE).is_dir())]
-    ours = {path for owner in owners for record in owner.records() for path in owner.files(record)}
+    others = [OutputFolder(path) for path in around - {folder.path} if (path / STATE).is_dir()]
+    ours = {path for record in records for path in folder.files(record)}
+    ours |= {path for other in others for record in other.records() for path in other.files(record)}
     return [job for job in jobs if not ours.issuperset(job.files)]
 
 
-def _follow_moves(jobs: Sequence[Job], folder: OutputFolder) -> None:
+def _follow_moves(jobs: Sequence[Job], records: Sequence[Record], folder: OutputFolder) -> None:
     """A file's id comes from its path, so a moved scan would be labelled and counted a second time."""
-    records, ids = folder.records(), {job.id for job in jobs}
+    ids = {job.id for job in jobs}
     known = {record.id for record in records}
     lost: dict[tuple[str, ...], list[Record]] = {}
     for record in records:

@@ -82,9 +82,8 @@ class Sampler:
             zoom[0] *= -1
         turn = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
         across, down = (zoom[:, None] * turn).astype(np.float32)[:, :, None, None]
-        points = (across * self._steps + centre.astype(np.float32)[:, None, None]) + down * self._steps[
-            :, None
-        ]
+        middle_row = across * self._steps + centre.astype(np.float32)[:, None, None]
+        points = middle_row + down * self._steps[:, None]
         if random.random() < 0.5:
             knots = random.normal(0, random.uniform(1, self.warp), (2, KNOTS, KNOTS)).astype(np.float32)
             points += self._spread @ knots @ self._spread.T
