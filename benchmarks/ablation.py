@@ -19,18 +19,18 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from benchmarks.networks import dynunet, milliseconds
-from eccomamba_app.architecture import PRESETS, Architecture
-from eccomamba_app.card import Card
 from eccomamba_app.datasets import Case, load_case, open_dataset
 from eccomamba_app.devices import choose_device
-from eccomamba_app.evaluation import evaluate
+from eccomamba_app.inference.evaluation import evaluate
+from eccomamba_app.inference.segmenter import Segmenter
 from eccomamba_app.network import EccoMamba, Outputs, for_inference
 from eccomamba_app.registry import Registry
-from eccomamba_app.segmenter import Segmenter
+from eccomamba_app.registry.architecture import PRESETS, Architecture
+from eccomamba_app.registry.card import Card
 from eccomamba_app.storage import home, write_atomically
 from eccomamba_app.training import Recipe
 from eccomamba_app.training.loop import fit
-from eccomamba_app.training.store import SliceStore
+from eccomamba_app.training.store import VolumeStore
 
 SEEDS = {"compact": 0, "compact-seed-1": 1, "compact-seed-2": 2}
 PEER = "dynunet"
@@ -77,7 +77,7 @@ def build(row: str, card: Card) -> EccoMamba:
 
 
 def run(
-    row: str, card: Card, store: SliceStore, held_out: list[Case], recipe: Recipe, device: torch.device
+    row: str, card: Card, store: VolumeStore, held_out: list[Case], recipe: Recipe, device: torch.device
 ) -> dict[str, float | None]:
     recipe = recipe.model_copy(update={"seed": SEEDS.get(row, 0)})
     torch.manual_seed(recipe.seed)
@@ -136,13 +136,13 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     paths = {row: folder / f"{row}.json" for row in ROWS}
 
-    with closing(SliceStore(card)) as store:
+    with closing(VolumeStore(card)) as store:
         for row in options.only or ROWS:
             try:
                 with FileLock(folder / f"{row}.lock", blocking=False):
                     if paths[row].exists():
                         continue
-                    for case in [] if store.entries else learned:
+                    for case in [] if store.volumes else learned:
                         store.add_case(load_case(case, card))
                     write_atomically(paths[row], json.dumps(run(row, card, store, held_out, recipe, device)))
             except Timeout:

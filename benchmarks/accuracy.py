@@ -10,9 +10,9 @@ from torch.nn import functional as F
 
 from eccomamba_app import Segmenter
 from eccomamba_app.datasets import load_case, open_dataset
-from eccomamba_app.evaluation import Evaluation, score_case
+from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.inference.evaluation import Evaluation, score_case
 from eccomamba_app.measure.overlap import bounds
-from eccomamba_app.volume import Grid, Volume
 
 # Each change gives the scan to segment, and a way to bring its labels back to the original grid.
 Changed = tuple[Volume, Callable[[np.ndarray], np.ndarray]]

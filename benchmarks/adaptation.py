@@ -10,7 +10,7 @@ import numpy as np
 
 from eccomamba_app import Segmenter, io, training
 from eccomamba_app.datasets import Case, open_dataset
-from eccomamba_app.evaluation import evaluate
+from eccomamba_app.inference.evaluation import evaluate
 
 SHIFTS = {
     "inverted": lambda grey: 1 - grey,

@@ -19,7 +19,7 @@ from benchmarks.timing import best
 from eccomamba_app.batch.jobs import find_jobs
 from eccomamba_app.batch.request import Request
 from eccomamba_app.batch.run import label_all
-from eccomamba_app.segmenter import Segmenter
+from eccomamba_app.inference.segmenter import Segmenter
 from eccomamba_app.storage import shipped
 from tests.io.dicom_files import ct_series, save_all
 
@@ -33,7 +33,7 @@ main()
 INFERENCE = """
 import sys, numpy
 from eccomamba_app import Segmenter
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.image.volume import Grid, Volume
 voxels, affine = (numpy.load(f"{sys.argv[1]}/{name}.npy", mmap_mode="c") for name in ("voxels", "affine"))
 Segmenter.load("abdomen").segment(Volume(voxels, Grid(voxels.shape, affine)))
 """

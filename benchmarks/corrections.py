@@ -19,8 +19,8 @@ from eccomamba_app import Segmenter
 from eccomamba_app.corrections import Session
 from eccomamba_app.corrections.network import Corrector, read_corrector
 from eccomamba_app.datasets import Labelled, load_case, open_dataset
+from eccomamba_app.image.orientation import slice_axis
 from eccomamba_app.measure.overlap import dice
-from eccomamba_app.orientation import slice_axis
 
 SETS = (("acdc", "cardiac", ""), ("btcv", "abdomen", "_dense"))
 SHOWN = (0, 1, 3, 5, 10)

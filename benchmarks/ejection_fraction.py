@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from eccomamba_app.datasets import load_case, open_dataset
+from eccomamba_app.inference.segmenter import Segmenter
 from eccomamba_app.measure.quantities import LEFT_VENTRICLE, Phase, end_phases, measure_phase, measurements
-from eccomamba_app.segmenter import Segmenter
 
 
 def main() -> None:

@@ -14,11 +14,11 @@ from pydicom import dcmread
 from benchmarks.scans import ct
 from benchmarks.timing import best
 from eccomamba_app import io
+from eccomamba_app.image.volume import Volume
 from eccomamba_app.io import dicom
 from eccomamba_app.io.dicom.objects import code_of
 from eccomamba_app.io.dicom.seg import ANATOMY
 from eccomamba_app.registry import Registry
-from eccomamba_app.volume import Volume
 from tests.io.dicom_files import ct_series, save_all
 
 

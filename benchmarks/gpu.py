@@ -21,12 +21,12 @@ import numpy as np
 import torch
 
 from benchmarks.scans import saved_ct
-from eccomamba_app import Segmenter, io, scan
-from eccomamba_app.architecture import PRESETS
+from eccomamba_app import Segmenter, io
 from eccomamba_app.corrections import Session
 from eccomamba_app.devices import choose_device, has_bfloat16
-from eccomamba_app.network import EccoMamba, for_inference
+from eccomamba_app.network import EccoMamba, for_inference, selective_scan
 from eccomamba_app.network.vss import SS2D
+from eccomamba_app.registry.architecture import PRESETS
 
 ROOT = Path(__file__).parents[1]
 TEST_SECONDS = 300
@@ -68,11 +68,11 @@ def blocks(device: torch.device) -> Iterator[Row]:
     """The whole SS2D block in mixed precision; only the scan differs between the two sides."""
     paper, on_gpu = PRESETS["paper"], device.type == "cuda"
     own, peer = ("triton", "mamba-ssm") if on_gpu else ("numba", "chunked")
-    status = dict(scan.report(device))[peer]
+    status = dict(selective_scan.report(device))[peer]
     half = torch.bfloat16 if has_bfloat16(device) else torch.float16
 
     def step(name: str, block: SS2D, x: torch.Tensor, backward: bool) -> None:
-        with scan.using(name), torch.set_grad_enabled(backward), torch.autocast(device.type, half):
+        with selective_scan.using(name), torch.set_grad_enabled(backward), torch.autocast(device.type, half):
             y = block(x)
         if backward:
             torch.autograd.grad(y, [x, *block.parameters()], y.detach())
@@ -135,7 +135,7 @@ def main() -> int:
         parser.error("PyTorch sees no CUDA device. `--device cpu` rehearses the command without one.")
     started, device, failed = time.perf_counter(), choose_device(name), False
     processor = torch.cuda.get_device_name(device) if device.type == "cuda" else "A rehearsal on the CPU"
-    statuses = "; ".join(f"{kernel}: {status}" for kernel, status in scan.report(device))
+    statuses = "; ".join(f"{kernel}: {status}" for kernel, status in selective_scan.report(device))
     print(f"{processor}, PyTorch {torch.__version__}. Scan back ends: {statuses}.\n")
     print("| Work | Result | Peer | Ratio | Target |\n|---|---|---|---|---|")
     for part in (tests, blocks, graphs, requests):

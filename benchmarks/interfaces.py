@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.scans import saved_ct
-from eccomamba_app import Segmenter, io, selection, training
+from eccomamba_app import Segmenter, io, training
 from eccomamba_app.corrections import Session
 from eccomamba_app.datasets import open_dataset
-from eccomamba_app.evaluation import evaluate
+from eccomamba_app.inference.evaluation import evaluate
+from eccomamba_app.labelling import ranking as selection
 from eccomamba_app.storage import shipped
 from tests.server.harness import Server, Slicer
 

@@ -10,16 +10,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from eccomamba_app import Segmenter, selection
-from eccomamba_app.card import Card
+from eccomamba_app import Segmenter
 from eccomamba_app.datasets import Labelled, load_case, open_dataset
 from eccomamba_app.devices import choose_device
-from eccomamba_app.evaluation import Evaluation, score_case
+from eccomamba_app.inference.evaluation import Evaluation, score_case
+from eccomamba_app.labelling import ranking as selection
 from eccomamba_app.network import EccoMamba
 from eccomamba_app.registry import Registry
+from eccomamba_app.registry.card import Card
 from eccomamba_app.training import Recipe
 from eccomamba_app.training.loop import fit
-from eccomamba_app.training.store import SliceStore
+from eccomamba_app.training.store import VolumeStore
 
 SIZES = (2, 4, 6, 8)
 
@@ -34,7 +35,7 @@ def small_card() -> Card:
 def trained(card: Card, cases: list[Labelled], steps: int, seed: int) -> Segmenter:
     torch.manual_seed(seed)
     network = EccoMamba(card.network)
-    with closing(SliceStore(card)) as store:
+    with closing(VolumeStore(card)) as store:
         for case in cases:
             store.add_case(case)
         fit(

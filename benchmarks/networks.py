@@ -12,11 +12,10 @@ from functools import partial
 import torch
 from monai.networks.nets import DynUNet
 
-from eccomamba_app import scan
-from eccomamba_app.architecture import PRESETS
-from eccomamba_app.devices import keep_freed_memory
-from eccomamba_app.network import EccoMamba, for_inference
+from eccomamba_app import process
+from eccomamba_app.network import EccoMamba, for_inference, selective_scan
 from eccomamba_app.registry import Registry
+from eccomamba_app.registry.architecture import PRESETS
 
 
 def dynunet(in_channels: int, classes: int, **options: object) -> DynUNet:
@@ -49,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=8)
     repeats = parser.parse_args().repeats
-    keep_freed_memory()
+    process.configure()
 
     rows = []
     cardiac = Registry().serving("cardiac").card.network
@@ -66,7 +65,7 @@ def main() -> None:
         times = milliseconds(calls, repeats)
         peers = {"`DynUNet`, float32": times["peer"]}
         if name == "paper":
-            with scan.using("reference"):
+            with selective_scan.using("reference"):
                 peers = milliseconds({"itself on the reference scan": partial(exact, x)}, 1) | peers
         for label, slow in peers.items():
             ours = " | ".join(
@@ -75,7 +74,7 @@ def main() -> None:
             rows.append(f"| `{name}`, {height}x224 | {label} | {slow:.0f} ms | {ours} |")
 
     precision = str(default.dtype).removeprefix("torch.")
-    print(f"Threads: {torch.get_num_threads()}. Scan: {scan.kernel_name('cpu')}.\n")
+    print(f"Threads: {torch.get_num_threads()}. Scan: {selective_scan.kernel_name('cpu')}.\n")
     print(f"| One slice | Peer | Peer's time | float32 | Default ({precision}) |\n|---|---|---|---|---|")
     print("\n".join(rows))
 

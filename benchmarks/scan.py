@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from benchmarks.timing import best
-from eccomamba_app.devices import keep_freed_memory
-from eccomamba_app.scan import check, cpu, reference
-from eccomamba_app.scan.cpu import native
+from eccomamba_app import process
+from eccomamba_app.network.selective_scan import check, cpu, reference
+from eccomamba_app.network.selective_scan.cpu import native
 
 # batch, height, width, channels, states, rank
 SIZES = {
@@ -32,14 +32,14 @@ CHAINS = 12  # independent multiply-adds, enough to hide their latency
 FIRST_CALL = """
 import time, torch
 started = time.perf_counter()
-from eccomamba_app import scan
-assert scan.kernel_name("cpu") == "numba"
+from eccomamba_app.network import selective_scan
+assert selective_scan.kernel_name("cpu") == "numba"
 print(time.perf_counter() - started)
 """
 
 
 def multiply_adds() -> Callable[[Any], None]:
-    from eccomamba_app.scan.cpu.simd import floats, load, scratch, store
+    from eccomamba_app.network.selective_scan.cpu.simd import floats, load, scratch, store
 
     def kernel(words: Any) -> None:
         values, held = floats(words[2]), scratch(CHAINS)
@@ -88,7 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=30)
     repeats = parser.parse_args().repeats
-    keep_freed_memory()
+    process.configure()
     peak = peak_rate(repeats)
     print(f"{native.processor()[0]}, threads: {torch.get_num_threads()}.", end=" ")
     print(f"Peak: {peak / 1e9:.0f} G multiply-adds a second.\n")

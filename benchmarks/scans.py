@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from eccomamba_app import io
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.storage import shipped
-from eccomamba_app.volume import Grid, Volume
 
 
 def ct(shape: tuple[int, int, int], seed: int = 0) -> Volume:

@@ -8,17 +8,17 @@ import numpy as np
 from benchmarks.scans import ct
 from eccomamba_app import Segmenter
 from eccomamba_app.datasets import load_case, open_dataset
+from eccomamba_app.image.volume import Volume
+from eccomamba_app.inference.slices import SliceStack
 from eccomamba_app.measure.overlap import dice
-from eccomamba_app.slicing import Slicer
-from eccomamba_app.volume import Volume
 
 
 def agreement(model: Segmenter, image: Volume) -> list[float]:
     """For each structure, Dice between the usual answer and that from every slice in full."""
-    slicer = Slicer(image, model.card.preprocessing)
-    slicer.slab = 1
-    whole = slice(0, slicer.shape[0]), slice(0, slicer.shape[1])
-    full = model._score(slicer, slicer.slabs, whole, model.card.views).to_voxels(slicer)
+    stack = SliceStack(image, model.card.preprocessing)
+    stack.slab = 1
+    whole = slice(0, stack.shape[0]), slice(0, stack.shape[1])
+    full = model._score(stack, stack.slabs, whole, model.card.views).to_voxels(stack)
     usual = model.segment(image).labels.voxels
     return [100 * dice(usual == value, full == value) for value in np.union1d(usual, full)[1:]]
 

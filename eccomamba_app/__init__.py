@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from eccomamba_app.errors import EccoMambaError
-    from eccomamba_app.segmenter import Segmenter, load_network
+    from eccomamba_app.inference.segmenter import Segmenter, load_network
 
 __all__ = ["EccoMambaError", "Segmenter", "load_network"]
 
 # Imported on first use, so that the command line starts without torch.
-_HOMES = {"EccoMambaError": "errors", "Segmenter": "segmenter", "load_network": "segmenter"}
+_HOMES = {
+    "EccoMambaError": "errors",
+    "Segmenter": "inference.segmenter",
+    "load_network": "inference.segmenter",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,17 +1,17 @@
 """Choosing the processor, and what it can do."""
 
-import ctypes
 import os
-import platform
-from functools import cache
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import psutil
 import torch
 
 from eccomamba_app.errors import InputError
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # options of glibc's mallopt
-# PyTorch's cache for each thread, and oneDNN's behind it, which must hold the kernels of a whole CT request.
-_KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "128", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "512"}
+LOOK_SECONDS = 0.15  # the system counts idle time in hundredths of a second
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -24,36 +24,53 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     return torch.device(name)
 
 
-@cache
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each freed activation back to the system, to be faulted in again at once."""
-    _glibc("mallopt", _MMAP_THRESHOLD, 32 << 20)
-    _glibc("mallopt", _TRIM_THRESHOLD, 512 << 20)
+class _Cores:
+    """How many cores other programs leave us. Threads that wait for each other on shared cores stall."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.allowed = 1  # the threads that PyTorch was set to use
+        self._free = os.cpu_count() or 1
+        self._last = self._sample()
+
+    def free(self) -> int:
+        if time.monotonic() - self._last[0] >= LOOK_SECONDS:
+            (then, had), (now, have) = self._last, self._sample()
+            self._free, self._last = max(1, int((have - had) / (now - then) + 0.4)), (now, have)
+        return self._free
+
+    @staticmethod
+    def _sample() -> tuple[float, float]:
+        """The time, and the seconds of our cores that this process has used or that nobody has."""
+        cores = psutil.cpu_times(percpu=True)
+        ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
+        idle = sum(core.idle + getattr(core, "iowait", 0) for n, core in enumerate(cores) if n in ours)
+        return time.monotonic(), idle + time.process_time()
 
 
-def share_freed_memory() -> None:
-    """One pool for all threads, or each keeps the most that it ever needed. Call it before they start."""
-    _glibc("mallopt", _ARENA_MAX, 1)
+_cores = _Cores()
 
 
-def limit_kernel_caches() -> None:
-    """Each new input size adds kernels, up to hundreds of MB a thread. Call it before the first inference.
+@contextmanager
+def sharing_cores() -> Iterator[None]:
+    """Run a short piece of work on as many threads as there are free cores."""
+    with _cores.lock:
+        if not _cores.users:
+            _cores.allowed = torch.get_num_threads()
+        _cores.users += 1
+        _use(min(_cores.allowed, _cores.free()))
+    try:
+        yield
+    finally:
+        with _cores.lock:
+            _cores.users -= 1
+            _use(_cores.allowed)
 
-    The limits stay out of `os.environ`, so a child that is given that does not inherit them.
-    """
-    for name, entries in _KERNEL_CACHES.items():
-        if name not in os.environ:
-            os.putenv(name, entries)
 
-
-def return_freed_memory() -> None:
-    """Hand back the free pages between blocks that are still in use, which glibc never does unasked."""
-    _glibc("malloc_trim", ctypes.c_size_t(0))
-
-
-def _glibc(function: str, *arguments: object) -> None:
-    if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), function):
-        getattr(libc, function)(*arguments)
+def _use(threads: int) -> None:
+    if torch.get_num_threads() != threads:  # setting it drops oneDNN's kernels
+        torch.set_num_threads(threads)
 
 
 def has_bfloat16(device: torch.device) -> bool:

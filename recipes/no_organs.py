@@ -11,8 +11,8 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from eccomamba_app import io
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.storage import shipped
-from eccomamba_app.volume import Grid, Volume
 
 ORGANS = ("aorta", "gallbladder", "left kidney", "right kidney", "liver", "pancreas", "spleen", "stomach")
 PELVIS_SLICES = 60  # the aorta divides above these

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 from eccomamba_app import Segmenter
-from eccomamba_app.card import Card
 from eccomamba_app.datasets import open_dataset
 from eccomamba_app.devices import choose_device
-from eccomamba_app.evaluation import Evaluation, evaluate
+from eccomamba_app.inference.evaluation import Evaluation, evaluate
 from eccomamba_app.registry import CARD, WEIGHTS, ModelVersion, Registry
+from eccomamba_app.registry.card import Card
 from eccomamba_app.storage import home, shipped, write_atomically
 from recipes import no_organs
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from eccomamba_app import process
 from eccomamba_app.batch.jobs import Job
 from eccomamba_app.batch.request import Request
 from eccomamba_app.batch.worker import Product, Worker, start_record
@@ -77,5 +78,6 @@ def _process(request: list[ray.ObjectRef], job: Job) -> Product:
     """The request comes in a list, so that Ray does not fetch the weights again for each series."""
     run = request[0].hex()
     if run not in _workers:
+        process.configure()
         _workers[run] = Worker(ray.get(request[0]))
     return _workers[run].process(job)

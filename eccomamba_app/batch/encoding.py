@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from eccomamba_app import io
 from eccomamba_app.batch.jobs import Job, sentence
 from eccomamba_app.batch.records import Record
-from eccomamba_app.card import Card
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Volume
 from eccomamba_app.io.sources import fingerprint
-from eccomamba_app.volume import Volume
+from eccomamba_app.registry.card import Card
 
 if TYPE_CHECKING:
     from pydicom import Dataset

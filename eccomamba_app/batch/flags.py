@@ -7,9 +7,9 @@ import numpy as np
 
 from eccomamba_app import io
 from eccomamba_app.batch.records import Flag, Record
-from eccomamba_app.card import Card
+from eccomamba_app.image.volume import Volume
 from eccomamba_app.measure.quantities import LEFT_VENTRICLE, MYOCARDIUM, measurements
-from eccomamba_app.volume import Volume
+from eccomamba_app.registry.card import Card
 
 if TYPE_CHECKING:
     from eccomamba_app.io.dicom import Series

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from eccomamba_app import io
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Volume
 from eccomamba_app.io.sources import fingerprint, is_address, stamp_of, walk
-from eccomamba_app.volume import Volume
 
 if TYPE_CHECKING:
     from eccomamba_app.io.dicom import Series

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.image.volume import Grid, Volume
 
 
 def pack(phases: Sequence[Volume]) -> tuple[bytes, str]:

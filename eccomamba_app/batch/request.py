@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from eccomamba_app.card import Card
 from eccomamba_app.errors import InputError, ModelError
 from eccomamba_app.registry import ModelVersion, Registry
+from eccomamba_app.registry.card import Card
 
 FORMATS = ("nifti", "nrrd", "seg", "rtstruct")
 

@@ -14,12 +14,12 @@ from eccomamba_app import io
 from eccomamba_app.batch import encoding, flags, masks
 from eccomamba_app.batch.folder import OutputFolder
 from eccomamba_app.batch.records import Record
-from eccomamba_app.card import Card
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Volume
 from eccomamba_app.io.sources import fingerprint
 from eccomamba_app.measure.quantities import measure_phase
+from eccomamba_app.registry.card import Card
 from eccomamba_app.storage import home, write_atomically
-from eccomamba_app.volume import Volume
 
 CORRECTED = ".corrected.seg.nrrd"
 

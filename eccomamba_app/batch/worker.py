@@ -6,17 +6,18 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from eccomamba_app import io
-from eccomamba_app.batch import choice, encoding, flags, masks
+from eccomamba_app.batch import encoding, flags, masks
 from eccomamba_app.batch.jobs import Job, printable
 from eccomamba_app.batch.records import Flag, Record, Status
 from eccomamba_app.batch.request import Request
-from eccomamba_app.card import Card
 from eccomamba_app.errors import EccoMambaError, InputError, ModelError, UnsuitableScanError
+from eccomamba_app.image.volume import Volume
+from eccomamba_app.inference import choice
 from eccomamba_app.measure.quantities import LEFT_VENTRICLE, end_phases, measure_phase
-from eccomamba_app.volume import Volume
+from eccomamba_app.registry.card import Card
 
 if TYPE_CHECKING:
-    from eccomamba_app.segmenter import Segmentation, Segmenter
+    from eccomamba_app.inference.segmenter import Segmentation, Segmenter
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,9 @@ class Worker:
 
     def _segmenter(self, card: Card) -> "Segmenter":
         if card.name not in self._segmenters:
-            from eccomamba_app.segmenter import Segmenter  # a run with nothing left to do never loads torch
+            from eccomamba_app.inference.segmenter import (
+                Segmenter,  # a run with nothing left to do never loads torch
+            )
 
             stored = self.request.models[self.request.cards.index(card)]
             try:

@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from eccomamba_app import process
 from eccomamba_app.cli import doctor, evaluate, labels, models, segment, serve, train, train_corrector, users
 from eccomamba_app.errors import EccoMambaError
 
@@ -47,6 +48,7 @@ def _explained(error: Exception) -> str:
 def main() -> None:
     # Collecting garbage while torch is imported, and again on the way out, is a quarter of a short run.
     gc.set_threshold(50_000)
+    process.configure()
     atexit.register(_skip_last_collection)
     try:
         app(prog_name="eccomamba")

@@ -14,10 +14,10 @@ def doctor(device: Device = None) -> None:
     """Check the installation, the scan kernels and each model. The exit status is 1 after a fault."""
     import torch
 
-    from eccomamba_app import scan
     from eccomamba_app.devices import choose_device, has_bfloat16
+    from eccomamba_app.inference.segmenter import Segmenter
+    from eccomamba_app.network import selective_scan
     from eccomamba_app.registry import Registry
-    from eccomamba_app.segmenter import Segmenter
     from eccomamba_app.storage import home
 
     chosen, faults = choose_device(device), []
@@ -28,8 +28,8 @@ def doctor(device: Device = None) -> None:
         ("EccoMamba", f"{metadata.version('eccomamba')} on Python {platform.python_version()}"),
         ("PyTorch", str(torch.__version__)),
         ("Device", f"{chosen}, {processor}, {'bfloat16' if has_bfloat16(chosen) else 'float32'}"),
-        ("Scan kernel in use", scan.kernel_name(chosen)),
-        *((f"Scan kernel {name}", status) for name, status in scan.report(chosen)),
+        ("Scan kernel in use", selective_scan.kernel_name(chosen)),
+        *((f"Scan kernel {name}", status) for name, status in selective_scan.report(chosen)),
         *((f"Extra {extra}", _installed(extra, package)) for extra, package in _EXTRAS.items()),
     ]
     try:

@@ -36,9 +36,9 @@ def evaluate(
     from rich.console import Console
     from rich.progress import track
 
-    from eccomamba_app import evaluation, splits
-    from eccomamba_app.datasets import open_dataset
-    from eccomamba_app.segmenter import Segmenter
+    from eccomamba_app.datasets import open_dataset, splits
+    from eccomamba_app.inference import evaluation
+    from eccomamba_app.inference.segmenter import Segmenter
     from eccomamba_app.storage import write_atomically
 
     cases = splits.recall(model, open_dataset(data).cases)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from eccomamba_app.datastore import Datastore
+    from eccomamba_app.studies import Datastore
 
 app = typer.Typer(help="The labels that were submitted to the server.", no_args_is_help=True)
 
@@ -66,10 +66,10 @@ def export(
     ] = False,
 ) -> None:
     """Write each case's latest label and its scan as a Decathlon or nnU-Net data set."""
-    from eccomamba_app.datastore import export as exporting
-    from eccomamba_app.datastore.labelled import submitted_cases
     from eccomamba_app.errors import InputError
     from eccomamba_app.registry import Registry
+    from eccomamba_app.studies import export as exporting
+    from eccomamba_app.studies.labelled import submitted_cases
 
     cases = submitted_cases(_open(studies), model)
     if len(models := sorted({str(case.model) for case in cases})) > 1:
@@ -84,9 +84,9 @@ def export(
 
 
 def _open(studies: str | None) -> "Datastore":
-    from eccomamba_app.datastore.location import folder_of
-    from eccomamba_app.datastore.store import INDEX, STATE, Datastore
     from eccomamba_app.errors import InputError
+    from eccomamba_app.studies.location import folder_of
+    from eccomamba_app.studies.store import INDEX, STATE, Datastore
 
     if not ((folder := folder_of(studies)) / STATE / INDEX).is_file():
         raise InputError(

@@ -41,7 +41,7 @@ def import_model(
     ] = None,
 ) -> None:
     """Add a model. Under a name that is taken, it becomes a candidate version."""
-    from eccomamba_app.importing import import_model
+    from eccomamba_app.inference.importing import import_model
     from eccomamba_app.registry import Registry
 
     stored = import_model(source, name, task)

@@ -11,7 +11,7 @@ from eccomamba_app.cli.shared import Device
 from eccomamba_app.errors import InputError
 
 if TYPE_CHECKING:
-    from eccomamba_app.card import Card
+    from eccomamba_app.registry.card import Card
     from eccomamba_app.training import Progress, Recipe
 
 
@@ -42,10 +42,10 @@ def train(
     from pydantic import ValidationError
 
     from eccomamba_app import training
-    from eccomamba_app.architecture import PRESETS
-    from eccomamba_app.card import Card, explain
     from eccomamba_app.datasets import open_dataset
     from eccomamba_app.registry import Registry
+    from eccomamba_app.registry.architecture import PRESETS
+    from eccomamba_app.registry.card import Card, explain
     from eccomamba_app.training.cards import new_card
 
     base = Registry().serving(model) if model else None
@@ -82,13 +82,14 @@ def _configured(
     card: "Card", settings: list[str], budget: dict[str, Any], fixed: bool
 ) -> tuple["Card", "Recipe"]:
     """Apply each FIELD=VALUE to the part that has such a field. A `fixed` card takes none."""
-    from eccomamba_app.card import Card
+    from eccomamba_app.registry.card import Card, Preprocessing
     from eccomamba_app.training import Recipe
 
     fields, recipe = card.model_dump(), dict(budget)
     for setting in settings:
         field, _, text = setting.partition("=")
-        value: Any = text.split(",") if field in ("limits", "scale") else None if text == "null" else text
+        listed = field in ("limits", "scale", "neighbours_mm")
+        value: Any = text.split(",") if listed else None if text == "null" else text
         part = next((fields[part] for part in ("network", "preprocessing") if field in fields[part]), None)
         if field in Recipe.model_fields:
             recipe[field] = value
@@ -101,7 +102,7 @@ def _configured(
             )
         else:
             part[field] = value
-    fields["network"]["in_channels"] = 1 if fields["preprocessing"]["channels"] == "grey" else 3
+    fields["network"]["in_channels"] = Preprocessing.model_validate(fields["preprocessing"]).channel_count
     return Card.model_validate(fields), Recipe.model_validate(recipe)
 
 

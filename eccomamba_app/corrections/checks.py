@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from eccomamba_app.card import Card
 from eccomamba_app.corrections.repair import Click, Point
 from eccomamba_app.errors import InputError
-from eccomamba_app.volume import Grid
+from eccomamba_app.image.volume import Grid
+from eccomamba_app.registry.card import Card
 
 
 def label(value: int, card: Card, lowest: int = 1) -> int:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from eccomamba_app.corrections.planes import Planes
+from eccomamba_app.inference.segmenter import Box
 from eccomamba_app.measure.overlap import bounds
-from eccomamba_app.segmenter import Box
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from eccomamba_app.corrections.patch import to_costs
-from eccomamba_app.segmenter import MIN_SIDE, Box, Segmenter
-from eccomamba_app.slicing import Slicer
+from eccomamba_app.inference.segmenter import MIN_SIDE, Box, Segmenter
+from eccomamba_app.inference.slices import SliceStack
 
 CACHED_SCORES = 48
 NATIVE_RANGE = (0.7, 1.45)  # pixels this near to the main network's size are used as they are
@@ -58,24 +58,24 @@ class Window:
 class Planes:
     """The scan cut across `axis`. Only the slices that the main network cuts have its scores."""
 
-    def __init__(self, segmenter: Segmenter, slicer: Slicer, axis: int) -> None:
-        self._segmenter, self._slicer, self._axis = segmenter, slicer, axis
+    def __init__(self, segmenter: Segmenter, stack: SliceStack, axis: int) -> None:
+        self._segmenter, self._stack, self._axis = segmenter, stack, axis
         self._probabilities: dict[tuple[int, ...], torch.Tensor] = {}
-        self.scored = axis == slicer.axis
-        grid = slicer.image.grid
-        self.count, *self.shape = self.stack(slicer.image.voxels).shape[:3]
+        self.scored = axis == stack.axis
+        grid = stack.image.grid
+        self.count, *self.shape = self.stack(stack.image.voxels).shape[:3]
         self.step_mm = float(grid.spacing[axis])
         steps = np.abs(np.array([self.index(ijk) for ijk in np.eye(3, dtype=int)]) - self.index((0, 0, 0)))
-        scale = (grid.spacing @ steps)[1:] / slicer.pixel_mm
+        scale = (grid.spacing @ steps)[1:] / stack.pixel_mm
         self._scale = np.where((scale > NATIVE_RANGE[0]) & (scale < NATIVE_RANGE[1]), 1, scale)
 
     def stack(self, array: np.ndarray) -> np.ndarray:
         """A view of an [i, j, k] array as (plane, row, column)."""
-        return self._slicer.stack(array) if self.scored else np.moveaxis(array, self._axis, 0)
+        return self._stack.view(array) if self.scored else np.moveaxis(array, self._axis, 0)
 
     def index(self, ijk: Sequence[int]) -> tuple[int, int, int]:
         if self.scored:
-            return self._slicer.index(ijk)
+            return self._stack.index(ijk)
         row, column = (int(ijk[axis]) for axis in range(3) if axis != self._axis)
         return int(ijk[self._axis]), row, column
 
@@ -92,19 +92,17 @@ class Planes:
         return Window((down, across), (height, width))
 
     def image(self, index: int, window: Window) -> np.ndarray:
-        return window.values_in(
-            grey(self._slicer, self.stack(self._slicer.image.voxels)[index][window.box], 2)
-        )
+        return window.values_in(grey(self._stack, self.stack(self._stack.image.voxels)[index][window.box], 2))
 
     def costs(self, index: int, window: Window) -> np.ndarray:
         """The main network's opinion of the window's pixels; see `to_costs`."""
-        box = score_box(self._slicer, window.box)
+        box = score_box(self._stack, window.box)
         key = (index, *(end for side in box for end in (side.start, side.stop)))
         # Popping and inserting keeps the most recently used last.
         probabilities = self._probabilities.pop(key, None)
         if probabilities is None:
             # Always one slice a call: in a batch it could round otherwise, and replays must be exact.
-            probabilities = self._segmenter.probabilities(self._slicer, [index], box)
+            probabilities = self._segmenter.probabilities(self._stack, [index], box)
         self._probabilities[key] = probabilities
         if len(self._probabilities) > CACHED_SCORES:
             del self._probabilities[next(iter(self._probabilities))]
@@ -113,7 +111,7 @@ class Planes:
             native = side.start + (torch.arange(window.shape[axis]) + 0.5) * (
                 window.native_shape[axis] / window.shape[axis]
             )
-            resized = native * (self._slicer.shape[axis] / self.shape[axis])
+            resized = native * (self._stack.shape[axis] / self.shape[axis])
             centres.append((resized - scored.start) * (2 / (scored.stop - scored.start)) - 1)
         rows, columns = centres
         places = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)[None]
@@ -121,15 +119,15 @@ class Planes:
         return to_costs(sampled[0].numpy())
 
 
-def score_box(slicer: Slicer, native: Box) -> Box:
+def score_box(stack: SliceStack, native: Box) -> Box:
     """The part of a slice that the main network must see to score the `native` box, in its own pixels."""
     sides = []
-    for side, size, native_size in zip(native, slicer.shape, slicer.native_shape, strict=True):
+    for side, size, native_size in zip(native, stack.shape, stack.native_shape, strict=True):
         start, stop = side.start * size / native_size, side.stop * size / native_size
         # A model that resizes every slice to one square has only ever seen whole slices.
         length = (
             min(max(MIN_SIDE, 16 * int((stop - start) / 16 + 2)), size)
-            if slicer.preprocessing.spacing_mm
+            if stack.preprocessing.spacing_mm
             else size
         )
         # Snapping lets nearby hints share their scores.
@@ -138,10 +136,10 @@ def score_box(slicer: Slicer, native: Box) -> Box:
     return sides[0], sides[1]
 
 
-def grey(slicer: Slicer, voxels: np.ndarray, dimensions: int) -> np.ndarray:
+def grey(stack: SliceStack, voxels: np.ndarray, dimensions: int) -> np.ndarray:
     """Voxels from -1 to 1, whichever scale the main network takes; colours are averaged."""
-    black, white = slicer.preprocessing.scale
-    values = (slicer.normalise(voxels) - black) * (2 / (white - black)) - 1
+    black, white = stack.preprocessing.scale
+    values = (stack.normalise(voxels) - black) * (2 / (white - black)) - 1
     return values.mean(axis=-1) if values.ndim > dimensions else values
 
 

@@ -21,7 +21,8 @@ from eccomamba_app.corrections.patch import (
     propose,
 )
 from eccomamba_app.corrections.planes import Planes, Window
-from eccomamba_app.slicing import NEIGHBOUR_LIMIT_MM
+from eccomamba_app.devices import sharing_cores
+from eccomamba_app.inference.slices import NEIGHBOUR_LIMIT_MM
 
 REACH = 36  # of the corrector's pixels from the hint, within a slice
 MARGIN = REACH + 4
@@ -149,7 +150,7 @@ class Repair:
     def _apply(self, patch: Patch, index: int, window: Window, reach: np.ndarray) -> Neighbour:
         crop, label = self._crop(self.draft.mask, index, window), patch.label
         encoded = patch.encode()
-        with torch.inference_mode():
+        with torch.inference_mode(), sharing_cores():
             views = self.corrector(torch.stack([torch.from_numpy(encoded).flip(axes) for axes in MIRRORS]))
             logits = torch.stack([view.flip(axes) for view, axes in zip(views, MIRRORS, strict=True)]).mean(0)
             logits[1] += torch.from_numpy(lean(encoded))

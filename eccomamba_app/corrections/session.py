@@ -12,10 +12,10 @@ from eccomamba_app.corrections.network import Corrector, shipped_corrector
 from eccomamba_app.corrections.planes import Planes
 from eccomamba_app.corrections.repair import Click, Repair
 from eccomamba_app.errors import InputError
-from eccomamba_app.segmenter import Box, Segmenter
-from eccomamba_app.slicing import Slicer
-from eccomamba_app.suitability import check_suitable
-from eccomamba_app.volume import Volume
+from eccomamba_app.image.volume import Volume
+from eccomamba_app.inference.segmenter import Box, Segmenter
+from eccomamba_app.inference.slices import SliceStack
+from eccomamba_app.inference.suitability import check_suitable
 
 Points = Iterable[Sequence[int]]
 
@@ -50,8 +50,8 @@ class Session:
         self._mask = self._start = checks.mask(mask, image.grid, segmenter.card).copy(order="F")
         self._mask.flags.writeable = False
         self._corrector = corrector or shipped_corrector()
-        self._slicer = Slicer(image, segmenter.card.preprocessing)
-        self._planes = Planes(segmenter, self._slicer, self._slicer.axis)
+        self._stack = SliceStack(image, segmenter.card.preprocessing)
+        self._planes = Planes(segmenter, self._stack, self._stack.axis)
         self._steps: list[_Step] = []
         self._pinned = np.zeros_like(self._mask, bool)  # by hand edits and strokes
         # label -> slice fixed by hand -> the slice before that, or None once the fix has been carried on
@@ -209,7 +209,7 @@ class Session:
 
     @cached_property
     def _k_planes(self) -> Planes:
-        return self._planes if self._slicer.axis == 2 else Planes(self.segmenter, self._slicer, 2)
+        return self._planes if self._stack.axis == 2 else Planes(self.segmenter, self._stack, 2)
 
     @staticmethod
     def _clicks(steps: list[_Step]) -> list[Click]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from eccomamba_app.card import name_key
 from eccomamba_app.errors import InputError
+from eccomamba_app.registry.card import name_key
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)

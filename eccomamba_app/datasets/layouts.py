@@ -10,10 +10,11 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, PositiveFloat, TypeAdapter, ValidationError, field_validator
 
-from eccomamba_app import datastore, io
-from eccomamba_app.card import explain
+from eccomamba_app import io
+from eccomamba_app import studies as datastore
 from eccomamba_app.datasets.cases import Case, Dataset, Split, patient_of
 from eccomamba_app.errors import InputError
+from eccomamba_app.registry.card import explain
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from eccomamba_app import io
-from eccomamba_app.card import Card
 from eccomamba_app.datasets.cases import Case
 from eccomamba_app.errors import InputError
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.registry.card import Card
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ import numpy as np
 from isal.igzip_lib import IsalError
 
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.io.voxels import DETACHED, as_labels, cut_short
 from eccomamba_app.storage import replacing
-from eccomamba_app.volume import Grid, Volume
 
 if TYPE_CHECKING:
-    from eccomamba_app.card import Label
+    from eccomamba_app.registry.card import Label
 
 _FORMATS = {
     **dict.fromkeys((".nii.gz", ".nii"), "nifti"),

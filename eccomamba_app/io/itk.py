@@ -8,8 +8,8 @@ import numpy as np
 import SimpleITK as sitk
 
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.io.voxels import LPS
-from eccomamba_app.volume import Grid, Volume
 
 # Otherwise ITK refuses a slightly sheared sform that has no qform beside it, and warns of every ACDC header.
 os.environ.setdefault("ITK_NIFTI_SFORM_PERMISSIVE", "1")

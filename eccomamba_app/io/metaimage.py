@@ -10,6 +10,7 @@ import numpy as np
 from isal import isal_zlib
 
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.io import itk
 from eccomamba_app.io.voxels import (
     DEFLATE_RATIO,
@@ -19,7 +20,6 @@ from eccomamba_app.io.voxels import (
     read_exactly,
     split_frames,
 )
-from eccomamba_app.volume import Grid, Volume
 
 _LAST_LINE = re.compile(rb"ElementDataFile[ \t]*=[ \t]*(.*?)[ \t\r]*(\n|\Z)")
 _FIELD = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(\S*)", re.MULTILINE)

@@ -14,9 +14,9 @@ from nibabel.nifti2 import Nifti2Header
 from nibabel.spatialimages import HeaderDataError
 
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.io import itk
 from eccomamba_app.io.voxels import DEFLATE_RATIO, check_size, cut_short, read_exactly, rescale
-from eccomamba_app.volume import Grid, Volume
 
 _GEOMETRY = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),

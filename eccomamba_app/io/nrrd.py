@@ -9,12 +9,12 @@ import numpy as np
 import SimpleITK as sitk
 
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.io import itk
 from eccomamba_app.io.voxels import DEFLATE_RATIO, check_size, data_file, split_frames
-from eccomamba_app.volume import Grid, Volume
 
 if TYPE_CHECKING:
-    from eccomamba_app.card import Label
+    from eccomamba_app.registry.card import Label
 
 _MAX_HEADER = 2**20
 

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.io.voxels import LPS
-from eccomamba_app.volume import Grid, Volume
 
 if TYPE_CHECKING:
-    from eccomamba_app.card import Label
+    from eccomamba_app.registry.card import Label
 
 
 def read_grid(path: Path) -> Grid:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from eccomamba_app.errors import InputError
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.image.volume import Grid, Volume
 
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # to RAS, and back
 MAX_VOXELS = 2**30  # over all frames: 512x512x4096

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from eccomamba_app.card import Card, Label
+from eccomamba_app.image.orientation import slice_axis
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.measure.overlap import bounds
-from eccomamba_app.orientation import slice_axis
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.registry.card import Card, Label
 
 SOFT_TISSUE_HU = (-160.0, 240.0)
 FILL_OPACITY = 0.3

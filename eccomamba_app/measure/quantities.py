@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eccomamba_app.card import Card
-from eccomamba_app.orientation import slice_axis
-from eccomamba_app.volume import Volume
+from eccomamba_app.image.orientation import slice_axis
+from eccomamba_app.image.volume import Volume
+from eccomamba_app.registry.card import Card
 
 MYOCARDIUM_G_PER_ML = 1.05
 EDGE_MM2 = 30.0  # less than this in a face of the scan is an organ's tip, not a cut

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eccomamba_app.architecture import PRESETS
 from eccomamba_app.errors import ModelError
 from eccomamba_app.network.unet import EccoMamba
 from eccomamba_app.network.vss import DIRECTIONS
+from eccomamba_app.registry.architecture import PRESETS
 
 _PREFIX = re.compile(r"^(module\.)?(EccoMamba\.|EccoNet\.)?")
 # The finest SCO and each block's second norm are never run; the totals are left by a FLOP counter.

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from eccomamba_app.network.layers import Activation, Conv, ConvBlock, Linear
+from eccomamba_app.network.selective_scan.cpu import native
 from eccomamba_app.network.vss import SS2D, run_scan
-from eccomamba_app.scan.cpu import native
 
 
 def fold(block: ConvBlock) -> Conv:

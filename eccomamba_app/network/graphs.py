@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from eccomamba_app import scan
+from eccomamba_app.network import selective_scan
 
 MAX_PIXELS = 500_000  # larger batches keep the GPU busy by themselves
 MAX_GRAPHS = 4  # each holds on to its activations
@@ -24,7 +24,7 @@ class Replayed:
     def __call__(self, x: Tensor) -> Tensor:
         if x[:, 0].numel() > MAX_PIXELS:
             return self.function(x)
-        key = x.shape, x.dtype, scan.kernel_name(x.device)
+        key = x.shape, x.dtype, selective_scan.kernel_name(x.device)
         with self._lock, torch.cuda.device(x.device):
             repeated, self._last = key == self._last, key
             if key not in self.graphs:

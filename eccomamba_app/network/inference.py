@@ -6,16 +6,16 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from eccomamba_app import scan
 from eccomamba_app.devices import has_bfloat16
 from eccomamba_app.errors import InputError
+from eccomamba_app.network import selective_scan, winograd
 from eccomamba_app.network.fused import FusedNorm, FusedSS2D, GatedNorm, fold
 from eccomamba_app.network.graphs import Replayed
-from eccomamba_app.network.layers import BatchNorm, Conv, ConvBlock
+from eccomamba_app.network.layers import BatchNorm, Conv, ConvBlock, has_kernels
 from eccomamba_app.network.packed import PackedConv, PackedLinear, can_pack
+from eccomamba_app.network.selective_scan.cpu.native import LANES
 from eccomamba_app.network.unet import EccoMamba, check_input
 from eccomamba_app.network.vss import SS2D
-from eccomamba_app.scan.cpu.native import LANES
 
 Precision = Literal["auto", "float32", "bfloat16"]
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -31,7 +31,7 @@ class InferenceNetwork(nn.Module):
         self.packed = can_pack(self.device, dtype)
         # Convolutional networks have too few layer norms to repay compiling a kernel.
         worth_it = self.packed and not self.architecture.convolutional
-        self.fused_norms = worth_it and scan.kernel_name(self.device) == "numba"
+        self.fused_norms = worth_it and selective_scan.kernel_name(self.device) == "numba"
         with torch.no_grad():
             self.network = self._convert(copy.deepcopy(network).float())
         self.eval().requires_grad_(False)
@@ -56,6 +56,8 @@ class InferenceNetwork(nn.Module):
             return (FusedNorm if fused else GatedNorm)(module, self.dtype)
         if isinstance(module, ConvBlock):
             module = fold(module)
+            if winograd.fits(module) and has_kernels(self.device, self.dtype):
+                return winograd.WinogradConv(module)
         elif isinstance(module, SS2D):
             module = FusedSS2D(module)
         for name, child in module.named_children():

@@ -7,6 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from eccomamba_app.network import selective_scan, winograd
+from eccomamba_app.network.batch_norm import norm_and_relu
+from eccomamba_app.network.selective_scan.cpu.native import LANES
+
 # A layer names the activation that follows it, so that `for_inference` can fuse the two.
 Activation = Literal["none", "relu", "gelu", "swish", "sigmoid"]
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -21,6 +25,15 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 def channels_first(operation: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Apply one of torch's image operations. Both permutations are views, so nothing is copied."""
     return operation(x.permute(0, 3, 1, 2), *args, **kwargs).permute(0, 2, 3, 1)
+
+
+def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether our CPU kernels apply. They are compiled as the scan's is, so its check stands for all."""
+    return device.type == "cpu" and dtype == torch.float32 and selective_scan.kernel_name(device) == "numba"
+
+
+def _computed_as(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
 class Linear(nn.Linear):
@@ -69,6 +82,10 @@ class ConvBlock(nn.Module):
         self.norm = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.training and self.conv.out_channels % LANES == 0 and has_kernels(x.device, _computed_as(x)):
+            if winograd.fits(self.conv):
+                return norm_and_relu(winograd.convolve(x, self.conv.weight), self.norm)
+            return norm_and_relu(channels_first(self.conv, x), self.norm)
         # An in-place ReLU on a permuted view would cost autograd two more copies.
         return channels_first(lambda maps: self.norm(self.conv(maps)).relu_(), x)
 
@@ -114,6 +131,20 @@ class Expand(nn.Module):
         if skip is not None:  # the sum takes the skip's order in memory, which saves a copy
             cells = skip.reshape(cells.shape) + cells
         return self.norm(cells.reshape(n, h * p, w * p, -1))
+
+
+class CellHead(nn.Module):
+    """Logits at twice the resolution: each pixel labels its 2x2 cell. The four start alike."""
+
+    def __init__(self, inputs: int, classes: int) -> None:
+        super().__init__()
+        self.project = nn.Linear(inputs, 4 * classes)
+        for parameter in self.project.parameters():
+            parameter.data = parameter.data[:classes].repeat_interleave(4, dim=0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The softmax that follows wants the classes first in memory.
+        return F.pixel_shuffle(self.project(x).permute(0, 3, 1, 2).contiguous(), 2).permute(0, 2, 3, 1)
 
 
 def small_linear(inputs: int, outputs: int) -> nn.Linear:

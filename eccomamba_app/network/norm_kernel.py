@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from eccomamba_app.scan.cpu.native import LANES
-from eccomamba_app.scan.cpu.simd import (
+from eccomamba_app.network.selective_scan.cpu.native import LANES
+from eccomamba_app.network.selective_scan.cpu.simd import (
     floats,
     load,
     load_bfloat16,

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from eccomamba_app.architecture import Architecture
 from eccomamba_app.network.layers import BatchNorm, Conv, GroupNorm, Linear, Scale
 from eccomamba_app.network.shift import AXES, DIAGONALS, DeformableShift, Shift
+from eccomamba_app.registry.architecture import Architecture
 
 
 class ShiftUnit(nn.Module):

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from eccomamba_app.architecture import Architecture
 from eccomamba_app.errors import InputError
 from eccomamba_app.network.boundary import BoundaryGate
 from eccomamba_app.network.hae import HAE_KINDS
-from eccomamba_app.network.layers import Conv, ConvBlock, Expand, Merge
+from eccomamba_app.network.layers import CellHead, Conv, ConvBlock, Expand, Merge
 from eccomamba_app.network.sco import SCO
 from eccomamba_app.network.shape_prior import SIDE, ShapePrior
 from eccomamba_app.network.vss import VSSBlock
+from eccomamba_app.registry.architecture import Architecture
 
 
 class Outputs(NamedTuple):
@@ -53,8 +53,10 @@ class EccoMamba(nn.Module):
         levels = _fine_levels(spec) + [_stage(spec, index) for index in range(len(spec.widths))]
         self.levels = nn.ModuleList(levels)
 
-        if spec.fine_widths:
+        if len(spec.fine_widths) == 2:
             self.head: nn.Module = nn.Linear(spec.fine_widths[0], spec.classes)
+        elif spec.fine_widths:
+            self.head = CellHead(spec.fine_widths[0], spec.classes)
         else:
             width = spec.widths[0]
             self.head = nn.Sequential(Expand(width, width // 4, 4), nn.Linear(width // 4, spec.classes))
@@ -129,16 +131,16 @@ def check_input(x: Tensor, spec: Architecture) -> None:
 
 def _fine_levels(spec: Architecture) -> list[Level]:
     """The convolutional levels at full and half resolution. They are thin, since pixels cost most here."""
-    if not spec.fine_widths:
-        return []
-    full, half = map(Level, spec.fine_widths)
-    full.down = ConvBlock(spec.in_channels, full.width)
-    half.down = ConvBlock(full.width, half.width, stride=2)
-    half.encode = ConvBlock(half.width, half.width)
-    for level, coarser in ((full, half.width), (half, spec.widths[0])):
-        level.up = Expand(coarser, level.width, norm=False)
+    levels = [Level(width) for width in spec.fine_widths]
+    widths = (spec.in_channels, *spec.fine_widths, spec.widths[0])
+    for index, level in enumerate(levels):
+        half = level is levels[-1]
+        level.down = ConvBlock(widths[index], level.width, stride=2 if half else 1)
+        if half:
+            level.encode = ConvBlock(level.width, level.width)
+        level.up = Expand(widths[index + 2], level.width, norm=False)
         level.decode = ConvBlock(level.width, level.width)
-    return [full, half]
+    return levels
 
 
 def _stage(spec: Architecture, index: int) -> Level:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from eccomamba_app.network.layers import Conv, small_linear
-from eccomamba_app.scan import selective_scan
+from eccomamba_app.network.selective_scan import selective_scan
 
 DIRECTIONS = 4
 

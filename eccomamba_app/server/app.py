@@ -11,8 +11,8 @@ import eccomamba_app.server.pydicom_shim  # noqa: F401
 # isort: split
 from monailabel.interfaces.app import MONAILabelApp
 
-from eccomamba_app.datastore.errors import NotFoundError
-from eccomamba_app.devices import limit_kernel_caches, share_freed_memory
+from eccomamba_app.errors import NotFoundError
+from eccomamba_app.process import configure_server
 from eccomamba_app.server import options, tasks
 from eccomamba_app.server.guard import needs_login
 from eccomamba_app.server.routes import web_app
@@ -24,8 +24,7 @@ class EccoMambaApp(MONAILabelApp):
     """`conf` takes `models` (separated by commas), `device` and `require_login`."""
 
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
-        share_freed_memory()
-        limit_kernel_caches()
+        configure_server()
         names = [name.strip() for name in conf.get("models", "").split(",") if name.strip()]
         self.service = Service(studies, names, conf.get("device") or None)
         # Slicer makes a segment for each of these. Background clicks need one called `background`.

@@ -4,11 +4,11 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
-from eccomamba_app.datastore import Datastore
 from eccomamba_app.errors import InputError, UnsuitableScanError
 from eccomamba_app.server.failures import RefusalError, describe
 from eccomamba_app.server.models import AUTO, Models
 from eccomamba_app.server.prelabels import PreLabels
+from eccomamba_app.studies import Datastore
 
 ORIGIN = "batch inference"
 

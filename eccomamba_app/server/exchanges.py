@@ -12,10 +12,11 @@ import numpy as np
 from isal import isal_zlib
 
 from eccomamba_app.corrections import Session
-from eccomamba_app.datastore import Scan, masks
-from eccomamba_app.datastore.errors import StorageError
-from eccomamba_app.datastore.index import Index
-from eccomamba_app.datastore.memory import Memory
+from eccomamba_app.errors import StorageError
+from eccomamba_app.image import masks
+from eccomamba_app.studies import Scan
+from eccomamba_app.studies.index import Index
+from eccomamba_app.studies.memory import Memory
 
 SESSION_BUDGET = 3 << 29
 KEPT_DAYS = 30

@@ -4,8 +4,14 @@ import errno
 import logging
 import traceback
 
-from eccomamba_app.datastore.errors import DISK_FULL, ConflictError, NotFoundError, StorageError
-from eccomamba_app.errors import EccoMambaError, InputError
+from eccomamba_app.errors import (
+    DISK_FULL,
+    ConflictError,
+    EccoMambaError,
+    InputError,
+    NotFoundError,
+    StorageError,
+)
 
 log = logging.getLogger("eccomamba")
 

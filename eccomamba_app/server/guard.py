@@ -8,8 +8,8 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from eccomamba_app import users
 from eccomamba_app.errors import EccoMambaError, InputError
+from eccomamba_app.server import users
 from eccomamba_app.server.failures import RefusalError, describe
 
 MAX_UPLOAD = 4 << 30  # a 512x512x2000 CT of uncompressed floats takes half of it

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from eccomamba_app.card import Card, Label
 from eccomamba_app.corrections import Session
-from eccomamba_app.datastore import Datastore, LabelVersion, Scan, masks
-from eccomamba_app.datastore.errors import NotFoundError
-from eccomamba_app.datastore.handedness import reversed_slices, reversed_volume
-from eccomamba_app.datastore.leases import Leases
-from eccomamba_app.errors import InputError
+from eccomamba_app.errors import InputError, NotFoundError
+from eccomamba_app.image import masks
+from eccomamba_app.image.handedness import reversed_slices, reversed_volume
+from eccomamba_app.image.volume import Volume
+from eccomamba_app.registry.card import Card, Label
 from eccomamba_app.server import options
 from eccomamba_app.server.exchanges import Click, Exchanges, Proposal, Work
 from eccomamba_app.server.models import AUTO, Models
 from eccomamba_app.server.prelabels import PreLabels
 from eccomamba_app.server.segments import Segments
-from eccomamba_app.volume import Volume
+from eccomamba_app.studies import Datastore, LabelVersion, Scan
+from eccomamba_app.studies.leases import Leases
 
 _OPTIONS: dict[str, type[options.Infer]] = {
     "segment": options.Infer,

@@ -74,8 +74,8 @@ def serve(
 
 
 def _studies(studies: str | None) -> str:
-    from eccomamba_app.datastore.location import folder_of
     from eccomamba_app.io.dicom import is_address
+    from eccomamba_app.studies.location import folder_of
 
     folder = folder_of(studies)
     if studies is None:

@@ -6,15 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from eccomamba_app.card import Card
 from eccomamba_app.corrections import Session
-from eccomamba_app.datastore.errors import NotFoundError
 from eccomamba_app.devices import choose_device
-from eccomamba_app.errors import InputError, ModelError, UnsuitableScanError
+from eccomamba_app.errors import InputError, ModelError, NotFoundError, UnsuitableScanError
+from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.inference.segmenter import Segmentation, Segmenter
+from eccomamba_app.inference.suitability import check_suitable
 from eccomamba_app.registry import ModelVersion, Registry
-from eccomamba_app.segmenter import Segmentation, Segmenter
-from eccomamba_app.suitability import check_suitable
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.registry.card import Card
 
 AUTO = "Auto"  # no model's name has a capital
 KINDS = {"segment": "", "slice": "_slice", "clicks": "_clicks", "refine": "_refine"}

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from eccomamba_app.card import explain
 from eccomamba_app.errors import InputError
+from eccomamba_app.registry.card import explain
 
 ANY_MODEL = "any"
 DEFAULT_MINUTES = 5.0

@@ -10,15 +10,16 @@ from functools import cache
 import numpy as np
 
 from eccomamba_app.batch import results
-from eccomamba_app.card import Card
-from eccomamba_app.datastore import Datastore, LabelVersion, Scan, masks
-from eccomamba_app.datastore.folder import checksum, scan_files, stamps_of
-from eccomamba_app.datastore.found import FoundLabel, found_labels, is_new, mark_taken
-from eccomamba_app.datastore.source import Tag
 from eccomamba_app.errors import InputError
+from eccomamba_app.image import masks
+from eccomamba_app.image.volume import Volume
+from eccomamba_app.registry.card import Card
 from eccomamba_app.server.models import Models
 from eccomamba_app.server.segments import Segments
-from eccomamba_app.volume import Volume
+from eccomamba_app.studies import Datastore, LabelVersion, Scan
+from eccomamba_app.studies.folder import checksum, scan_files, stamps_of
+from eccomamba_app.studies.found import FoundLabel, found_labels, is_new, mark_taken
+from eccomamba_app.studies.source import Tag
 
 
 def version_of(scan: Scan, mask: np.ndarray, card: Card, sender: str, **fields: object) -> LabelVersion:

@@ -6,9 +6,10 @@ import secrets
 from isal import igzip
 
 from eccomamba_app import io
-from eccomamba_app.datastore import Datastore, masks
+from eccomamba_app.image import masks
+from eccomamba_app.image.volume import Volume
 from eccomamba_app.server.inference import Reply
-from eccomamba_app.volume import Volume
+from eccomamba_app.studies import Datastore
 
 
 def encode(reply: Reply, suffix: str, store: Datastore) -> bytes:

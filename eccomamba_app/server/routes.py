@@ -10,10 +10,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from eccomamba_app import io
-from eccomamba_app.datastore import LabelVersion
-from eccomamba_app.datastore.errors import NotFoundError
-from eccomamba_app.datastore.folder import file_stem
-from eccomamba_app.errors import InputError
+from eccomamba_app.errors import InputError, NotFoundError
 from eccomamba_app.server import options, replies
 from eccomamba_app.server.calls import NOBODY, Call, Dispatcher, Handler, Lane
 from eccomamba_app.server.guard import Guard
@@ -21,6 +18,8 @@ from eccomamba_app.server.models import AUTO
 from eccomamba_app.server.page import Page
 from eccomamba_app.server.service import Service
 from eccomamba_app.server.submissions import summary
+from eccomamba_app.studies import LabelVersion
+from eccomamba_app.studies.folder import file_stem
 
 BINARY = "application/octet-stream"
 

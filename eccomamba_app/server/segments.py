@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from eccomamba_app import io
-from eccomamba_app.card import Card
-from eccomamba_app.datastore import masks
-from eccomamba_app.datastore.found import NOT_STRUCTURES
-from eccomamba_app.datastore.handedness import is_left_handed, reversed_volume
-from eccomamba_app.datastore.store import is_sheared
 from eccomamba_app.errors import InputError
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.image import masks
+from eccomamba_app.image.handedness import is_left_handed, reversed_volume
+from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.registry.card import Card
+from eccomamba_app.studies.found import NOT_STRUCTURES
+from eccomamba_app.studies.store import is_sheared
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from eccomamba_app import io
-from eccomamba_app.datastore import Datastore, Scan
-from eccomamba_app.datastore.errors import StorageError
-from eccomamba_app.datastore.leases import Leases
-from eccomamba_app.datastore.location import folder_of
-from eccomamba_app.devices import return_freed_memory
-from eccomamba_app.errors import EccoMambaError, InputError
+from eccomamba_app.errors import EccoMambaError, InputError, StorageError
+from eccomamba_app.process import return_freed_memory
 from eccomamba_app.server import options
 from eccomamba_app.server.background import Background, Chore
 from eccomamba_app.server.batch import Batch
@@ -24,6 +20,9 @@ from eccomamba_app.server.sessions import Sessions
 from eccomamba_app.server.submissions import Submissions
 from eccomamba_app.server.trainer import Trainer
 from eccomamba_app.server.worklist import Worklist
+from eccomamba_app.studies import Datastore, Scan
+from eccomamba_app.studies.leases import Leases
+from eccomamba_app.studies.location import folder_of
 
 RETRY_SECONDS = 60
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eccomamba_app import io
-from eccomamba_app.datastore import Datastore, Scan
-from eccomamba_app.datastore.errors import NotFoundError
+from eccomamba_app.errors import NotFoundError
+from eccomamba_app.studies import Datastore, Scan
 
 IDLE_SECONDS = 3600
 MOST = 64

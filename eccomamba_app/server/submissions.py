@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from eccomamba_app.batch import results
-from eccomamba_app.card import Card
-from eccomamba_app.datastore import Datastore, LabelVersion, Scan, masks
-from eccomamba_app.datastore.errors import NotFoundError, StorageError
-from eccomamba_app.datastore.found import submitted_values
-from eccomamba_app.datastore.leases import Leases
-from eccomamba_app.errors import InputError
+from eccomamba_app.errors import InputError, NotFoundError, StorageError
+from eccomamba_app.image import masks
+from eccomamba_app.registry.card import Card
 from eccomamba_app.server import options
 from eccomamba_app.server.exchanges import Exchanges
 from eccomamba_app.server.failures import RefusalError, describe, log
 from eccomamba_app.server.models import Models
 from eccomamba_app.server.prelabels import version_of
 from eccomamba_app.server.segments import Segments
+from eccomamba_app.studies import Datastore, LabelVersion, Scan
+from eccomamba_app.studies.found import submitted_values
+from eccomamba_app.studies.leases import Leases
 
 
 class Submissions:

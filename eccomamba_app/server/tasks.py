@@ -10,8 +10,6 @@ from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 from monailabel.interfaces.tasks.strategy import Strategy
 from monailabel.interfaces.tasks.train import TrainTask
 
-from eccomamba_app.datastore import LabelVersion
-from eccomamba_app.datastore.labelled import submitted_cases
 from eccomamba_app.errors import InputError
 from eccomamba_app.server import options, replies
 from eccomamba_app.server.calls import NOBODY
@@ -19,6 +17,8 @@ from eccomamba_app.server.models import AUTO
 from eccomamba_app.server.routes import label_info, objects
 from eccomamba_app.server.service import Service
 from eccomamba_app.server.worklist import STRATEGIES
+from eccomamba_app.studies import LabelVersion
+from eccomamba_app.studies.labelled import submitted_cases
 
 _AUTO = (
     "Opens the scan's latest submitted label or pre-label. Without one, runs the model that fits the scan. "

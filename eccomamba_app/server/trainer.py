@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from eccomamba_app.datastore import Datastore
-from eccomamba_app.datastore.errors import StorageError
+from eccomamba_app.errors import StorageError
 from eccomamba_app.server.failures import RefusalError, log
 from eccomamba_app.server.models import Models
+from eccomamba_app.studies import Datastore
 
 CURVE_POINTS = 400
 LONGEST_TMPDIR = 70  # bytes; a GPU's workers put sockets below it, whose paths may have 103 at most

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from eccomamba_app.datasets import Case, patient_of
-from eccomamba_app.datastore import Datastore
-from eccomamba_app.datastore.labelled import submitted_cases
 from eccomamba_app.server.failures import describe
+from eccomamba_app.studies import Datastore
+from eccomamba_app.studies.labelled import submitted_cases
 from eccomamba_app.training import Progress, retrain
 
 REPORT_SECONDS = 1.0

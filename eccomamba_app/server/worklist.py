@@ -10,19 +10,19 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from eccomamba_app import io, selection
-from eccomamba_app.datastore import Datastore, Entry
-from eccomamba_app.datastore.errors import NotFoundError
-from eccomamba_app.datastore.folder import checksum, file_stem
-from eccomamba_app.datastore.handedness import is_left_handed, reversed_slices
-from eccomamba_app.datastore.leases import Leases
-from eccomamba_app.errors import InputError, UnsuitableScanError
-from eccomamba_app.selection import CaseScore
+from eccomamba_app import io
+from eccomamba_app.errors import InputError, NotFoundError, UnsuitableScanError
+from eccomamba_app.image.handedness import is_left_handed, reversed_slices
+from eccomamba_app.labelling import ranking as selection
+from eccomamba_app.labelling.ranking import CaseScore
 from eccomamba_app.server import options
 from eccomamba_app.server.exchanges import Exchanges
 from eccomamba_app.server.failures import describe
 from eccomamba_app.server.models import Models
 from eccomamba_app.server.prelabels import PreLabels
+from eccomamba_app.studies import Datastore, Entry
+from eccomamba_app.studies.folder import checksum, file_stem
+from eccomamba_app.studies.leases import Leases
 
 STRATEGIES = {
     "uncertainty": "The unlabelled case that the model can learn most from",

@@ -5,12 +5,12 @@ import colorsys
 import numpy as np
 
 from eccomamba_app import io
-from eccomamba_app.architecture import Architecture
-from eccomamba_app.card import Card, Label, Preprocessing, name_key
 from eccomamba_app.datasets import Dataset
 from eccomamba_app.errors import InputError
-from eccomamba_app.orientation import slice_axis
-from eccomamba_app.suitability import looks_like_ct
+from eccomamba_app.image.orientation import slice_axis
+from eccomamba_app.inference.suitability import looks_like_ct
+from eccomamba_app.registry.architecture import Architecture
+from eccomamba_app.registry.card import Card, Label, Preprocessing, name_key
 
 WIDEST_SLICE = 256  # pixels; a coarser grid keeps a CPU run short
 

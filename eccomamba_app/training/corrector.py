@@ -11,21 +11,21 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from eccomamba_app.card import Card
 from eccomamba_app.corrections.network import Corrector, save_corrector
 from eccomamba_app.datasets import load_case, open_dataset
-from eccomamba_app.devices import has_bfloat16, keep_freed_memory
+from eccomamba_app.devices import has_bfloat16
 from eccomamba_app.errors import InputError
+from eccomamba_app.inference.segmenter import Segmenter, network_of
 from eccomamba_app.network import EccoMamba
 from eccomamba_app.registry import Registry
-from eccomamba_app.segmenter import Segmenter, network_of
+from eccomamba_app.registry.card import Card
 from eccomamba_app.training import loop
 from eccomamba_app.training.checkpoint import Parts, resume, save
 from eccomamba_app.training.corrector_errors import Example, make_examples
 from eccomamba_app.training.corrector_hints import Tutor
 from eccomamba_app.training.optimizer import Muon, set_learning_rate
 from eccomamba_app.training.recipe import Recipe
-from eccomamba_app.training.store import SliceStore
+from eccomamba_app.training.store import VolumeStore
 
 BATCH = 32
 LEARNING_RATE = 3e-3
@@ -70,7 +70,6 @@ APPRENTICE_STEPS = 900
 
 def train_corrector(data: Path, output: Path, work: Path, steps: int, report: Report) -> None:
     """Write the weights to `output`. Run again with the same `work` folder, it goes on where it stopped."""
-    keep_freed_memory()
 
     @cache
     def examples(source: Source) -> list[Example]:
@@ -172,7 +171,7 @@ def _apprentice(card: Card, folder: Path, work: Path, report: Report) -> EccoMam
     unseen = {case.patient for case in cases if case.id.endswith("_dense")}
     torch.manual_seed(0)
     network = EccoMamba(card.network)
-    with closing(SliceStore(card)) as store:
+    with closing(VolumeStore(card)) as store:
         for case in cases:
             if case.patient not in unseen:
                 store.add_case(load_case(case, card))

@@ -17,15 +17,15 @@ import torch
 from scipy.ndimage import distance_transform_edt
 from torch.nn import functional
 
-from eccomamba_app.cleanup import clean
 from eccomamba_app.corrections.patch import to_costs
 from eccomamba_app.corrections.planes import NATIVE_RANGE, grey, score_box
 from eccomamba_app.datasets import Labelled
+from eccomamba_app.inference.cleanup import clean
+from eccomamba_app.inference.probabilities import Probabilities
+from eccomamba_app.inference.segmenter import Segmenter
+from eccomamba_app.inference.slices import NEIGHBOUR_LIMIT_MM, SliceStack
 from eccomamba_app.measure.overlap import bounds
 from eccomamba_app.network import EccoMamba
-from eccomamba_app.scores import Scores
-from eccomamba_app.segmenter import Segmenter
-from eccomamba_app.slicing import NEIGHBOUR_LIMIT_MM, Slicer
 from eccomamba_app.storage import replacing
 
 SIDE = 64  # of a training patch
@@ -83,12 +83,12 @@ def make_examples(
     """Two examples from one pass of the network: its own errors, and those with made-up ones added."""
     card = segmenter.card
     if hardship:
-        case = _warp(case, Slicer(case.image, card.preprocessing), rng)
+        case = _warp(case, SliceStack(case.image, card.preprocessing), rng)
         noisy = _with_noise(network, hardship * rng.uniform(0, WEIGHT_NOISE), rng)
         segmenter = Segmenter(card, noisy, device=segmenter.device)
-    plain = Slicer(case.image, card.preprocessing)
-    seen = Slicer(case.image.with_voxels(_disturb(plain, hardship, rng)), card.preprocessing)
-    truth, slices = plain.stack(case.labels.voxels), np.arange(seen.count)
+    plain = SliceStack(case.image, card.preprocessing)
+    seen = SliceStack(case.image.with_voxels(_disturb(plain, hardship, rng)), card.preprocessing)
+    truth, slices = plain.view(case.labels.voxels), np.arange(seen.count)
     rows, columns = bounds(truth.any(axis=0)) or (slice(0, 1), slice(0, 1))
     box = score_box(seen, (rows, columns))
     by_views = {
@@ -98,7 +98,7 @@ def make_examples(
     single, logits = by_views[1], by_views[card.views]
     for variant in (logits, _corrupt(logits, seen, rng)):
         chances = variant.softmax(dim=1).permute(0, 2, 3, 1).contiguous().numpy()
-        scores = Scores.of(chances, slices, (box[0].start, box[1].start), seen.step_mm, seen.pixel_mm)
+        scores = Probabilities.of(chances, slices, (box[0].start, box[1].start), seen.step_mm, seen.pixel_mm)
         clean(scores, card)
         if rng.random() < 0.3:  # a mask from elsewhere has errors that the scores do not share
             variant = logits
@@ -111,12 +111,12 @@ def make_examples(
             dim=1
         )
         shown = seen if rng.random() < 0.5 else plain
-        yield _crop(shown, truth, seen.stack(scores.to_voxels(seen)), seen.restore(whole).numpy())
+        yield _crop(shown, truth, seen.view(scores.to_voxels(seen)), seen.restore(whole).numpy())
 
 
-def _crop(slicer: Slicer, truth: np.ndarray, mask: np.ndarray, chances: np.ndarray) -> Example:
-    pixel_mm = slicer.pixel_mm * slicer.shape[0] / slicer.native_shape[0]
-    stride = 1 if pixel_mm > 0.85 * NATIVE_RANGE[0] * slicer.pixel_mm else round(slicer.pixel_mm / pixel_mm)
+def _crop(stack: SliceStack, truth: np.ndarray, mask: np.ndarray, chances: np.ndarray) -> Example:
+    pixel_mm = stack.pixel_mm * stack.shape[0] / stack.native_shape[0]
+    stride = 1 if pixel_mm > 0.85 * NATIVE_RANGE[0] * stack.pixel_mm else round(stack.pixel_mm / pixel_mm)
     margin = SIDE * stride * 3 // 8
     rows, columns = (
         slice(max(side.start - margin, 0), side.stop + margin, stride)
@@ -129,25 +129,25 @@ def _crop(slicer: Slicer, truth: np.ndarray, mask: np.ndarray, chances: np.ndarr
         return np.ascontiguousarray(np.pad(array, short, mode="edge"))
 
     truth, mask = cut(truth), cut(mask)
-    image = np.rint(grey(slicer, cut(slicer.stack(slicer.image.voxels)), 3) * GREY_LEVELS).astype(np.int8)
+    image = np.rint(grey(stack, cut(stack.view(stack.image.voxels)), 3) * GREY_LEVELS).astype(np.int8)
     errors = [
         np.insert(find_errors(mask[index], truth[index]), 0, index, axis=1) for index in range(len(mask))
     ]
-    spacing = np.array([slicer.step_mm, pixel_mm * stride])
+    spacing = np.array([stack.step_mm, pixel_mm * stride])
     return Example(image, truth, mask, to_costs(cut(chances)), np.concatenate(errors), spacing)
 
 
-def _warp(case: Labelled, slicer: Slicer, rng: np.random.Generator) -> Labelled:
+def _warp(case: Labelled, stack: SliceStack, rng: np.random.Generator) -> Labelled:
     """Turn, stretch and bend all slices alike."""
     image, labels = (
-        torch.from_numpy(slicer.stack(part.voxels).astype(np.float32)) for part in (case.image, case.labels)
+        torch.from_numpy(stack.view(part.voxels).astype(np.float32)) for part in (case.image, case.labels)
     )
     angle = rng.uniform(-0.35, 0.35)
     matrix = np.array([[np.cos(angle), -np.sin(angle), 0], [np.sin(angle), np.cos(angle), 0]])
     matrix[:, :2] *= rng.uniform(0.85, 1.2) * rng.uniform(0.93, 1.07, 2)
-    places = functional.affine_grid(torch.tensor(matrix[None]).float(), [1, 1, *slicer.native_shape], False)
+    places = functional.affine_grid(torch.tensor(matrix[None]).float(), [1, 1, *stack.native_shape], False)
     bends = torch.from_numpy(rng.normal(0, 0.025, (1, 2, 6, 6))).float()
-    places += functional.interpolate(bends, slicer.native_shape, mode="bicubic").permute(0, 2, 3, 1)
+    places += functional.interpolate(bends, stack.native_shape, mode="bicubic").permute(0, 2, 3, 1)
 
     def sample(stack: torch.Tensor, mode: str) -> torch.Tensor:
         return functional.grid_sample(stack[None], places, mode, "border", align_corners=False)[0]
@@ -159,23 +159,23 @@ def _warp(case: Labelled, slicer: Slicer, rng: np.random.Generator) -> Labelled:
         warped.masked_fill_(share > best, label)
         best = torch.maximum(best, share)
     return Labelled(
-        case.image.with_voxels(slicer.unstack(sample(image, "bicubic").numpy())),
-        case.labels.with_voxels(slicer.unstack(warped.numpy())),
+        case.image.with_voxels(stack.unview(sample(image, "bicubic").numpy())),
+        case.labels.with_voxels(stack.unview(warped.numpy())),
         case.known,
     )
 
 
-def _disturb(slicer: Slicer, hardship: float, rng: np.random.Generator) -> np.ndarray:
+def _disturb(stack: SliceStack, hardship: float, rng: np.random.Generator) -> np.ndarray:
     """The voxels with patches of other contrast, and noise."""
-    stack = slicer.stack(slicer.image.voxels).astype(np.float32)
-    low, high = np.percentile(stack[:, ::4, ::4], (1, 99))
-    if slicer.preprocessing.intensity == "window":
-        low, high = slicer.preprocessing.limits
-    values = (stack - low) / (high - low)
-    gain = _field(stack.shape, slicer.step_mm, stack.shape[1] / 10, rng)
+    voxels = stack.view(stack.image.voxels).astype(np.float32)
+    low, high = np.percentile(voxels[:, ::4, ::4], (1, 99))
+    if stack.preprocessing.intensity == "window":
+        low, high = stack.preprocessing.limits
+    values = (voxels - low) / (high - low)
+    gain = _field(voxels.shape, stack.step_mm, voxels.shape[1] / 10, rng)
     changed = values * (1 + hardship * rng.uniform(0.05, 0.25) * gain)
-    changed += hardship * rng.uniform(0, 0.04) * rng.standard_normal(stack.shape, np.float32)
-    return slicer.unstack((low + changed * (high - low)).astype(np.float32))
+    changed += hardship * rng.uniform(0, 0.04) * rng.standard_normal(voxels.shape, np.float32)
+    return stack.unview((low + changed * (high - low)).astype(np.float32))
 
 
 def _field(shape: tuple[int, ...], step_mm: float, pixels: float, rng: np.random.Generator) -> np.ndarray:
@@ -195,19 +195,19 @@ def _with_noise(network: EccoMamba, strength: float, rng: np.random.Generator) -
     return noisy
 
 
-def _corrupt(logits: torch.Tensor, slicer: Slicer, rng: np.random.Generator) -> torch.Tensor:
+def _corrupt(logits: torch.Tensor, stack: SliceStack, rng: np.random.Generator) -> torch.Tensor:
     """Drop and add blobs and slices. The scores change with the mask, or they would give the answer away."""
     logits = logits.clone()
     labels = logits.argmax(dim=1).numpy()
     present = np.unique(labels)[1:]
-    for label in rng.choice(present, 1 + slicer.count // 6) if len(present) else ():
+    for label in rng.choice(present, 1 + stack.count // 6) if len(present) else ():
         places = np.argwhere(labels == label)
-        whole_slice = slicer.dense and rng.random() < 0.4
+        whole_slice = stack.dense and rng.random() < 0.4
         if whole_slice:  # where a structure ends, networks go one slice too far or stop one short
             places = places[places[:, 0] == rng.choice(places[[0, -1], 0])]
         centre = places[rng.integers(len(places))]
         radii = np.array(
-            [rng.uniform(5, 18) / slicer.step_mm, *rng.uniform(5, 16, 2) * (1 + 1.5 * whole_slice)]
+            [rng.uniform(5, 18) / stack.step_mm, *rng.uniform(5, 16, 2) * (1 + 1.5 * whole_slice)]
         )
         box = tuple(
             slice(max(int(middle - 1.5 * radius), 0), min(int(middle + 1.5 * radius) + 1, size))
@@ -216,11 +216,11 @@ def _corrupt(logits: torch.Tensor, slicer: Slicer, rng: np.random.Generator) -> 
         distance: Any = sum(
             ((axis - at) / radius) ** 2 for axis, at, radius in zip(np.ogrid[box], centre, radii, strict=True)
         )
-        distance = distance * np.exp(0.5 * _field(distance.shape, slicer.step_mm, 8, rng))
+        distance = distance * np.exp(0.5 * _field(distance.shape, stack.step_mm, 8, rng))
         share = torch.from_numpy(np.exp(-(distance**2))).float()[:, None]
         part = logits[box[0], :, box[1], box[2]]
         if whole_slice:
-            beside = np.clip(np.arange(box[0].start, box[0].stop) + rng.choice((-1, 1)), 0, slicer.count - 1)
+            beside = np.clip(np.arange(box[0].start, box[0].stop) + rng.choice((-1, 1)), 0, stack.count - 1)
             part.lerp_(logits[:, :, box[1], box[2]][beside], share * rng.uniform(0.6, 1))
         else:
             part.lerp_(functional.avg_pool2d(part, 7, 1, 3, count_include_pad=False), share)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from eccomamba_app.training.augment import augment
+from eccomamba_app.training.augment import augmented_batch
 from eccomamba_app.training.recipe import WARP
 from eccomamba_app.training.rehearsal import Rehearsal
 from eccomamba_app.training.sampling import Batch, Sampler
-from eccomamba_app.training.store import SliceStore
+from eccomamba_app.training.store import VolumeStore
 
 MOST_WORKERS = 15
 
@@ -21,7 +21,7 @@ MOST_WORKERS = 15
 class Feed(IterableDataset[Batch]):
     """A batch's images are the network's inputs. Rehearsed crops come last, and have no labels."""
 
-    sources: Sequence[tuple[SliceStore, float]]
+    sources: Sequence[tuple[VolumeStore, float]]
     size: int
     side: int
     seed: int
@@ -36,9 +36,8 @@ class Feed(IterableDataset[Batch]):
         remembered = rehearsal.sampler(self.side, seed + 1) if rehearsal else None
         while True:
             old = [rehearsal.inputs(remembered, self.size)] if rehearsal and remembered else []
-            batch = sampler.batch(self.size - sum(map(len, old)))
-            inputs = torch.cat([augment(batch, sampler.card, sampler.random), *old])
-            yield Batch(inputs, batch.labels.byte(), batch.unknown)
+            batch = augmented_batch(sampler, self.size - sum(map(len, old)))
+            yield Batch(torch.cat([batch.images, *old]), batch.labels.byte(), batch.unknown)
 
     def batches(self, device: torch.device, workers: int | None = None) -> Generator[Batch, None, None]:
         """Close the result to stop the workers."""

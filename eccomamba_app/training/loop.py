@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 
-from eccomamba_app.devices import keep_freed_memory
+from eccomamba_app.devices import sharing_cores
 from eccomamba_app.errors import ModelError
+from eccomamba_app.inference.segmenter import Segmenter
 from eccomamba_app.network import EccoMamba
-from eccomamba_app.segmenter import Segmenter
 from eccomamba_app.training.checkpoint import Parts, resume, save
 from eccomamba_app.training.feed import Feed
 from eccomamba_app.training.optimizer import optimizers, set_learning_rate
@@ -20,7 +20,7 @@ from eccomamba_app.training.recipe import Progress, Recipe
 from eccomamba_app.training.rehearsal import Rehearsal
 from eccomamba_app.training.self_labels import fill_unlabelled
 from eccomamba_app.training.step import make_step
-from eccomamba_app.training.store import SliceStore
+from eccomamba_app.training.store import VolumeStore
 
 CHECKPOINT_SECONDS = 30
 SELF_LABEL_AT = (0.4, 0.7)  # of the budget
@@ -33,7 +33,7 @@ def rank() -> int:
 
 def fit(
     network: EccoMamba,
-    sources: Sequence[tuple[SliceStore, float]],
+    sources: Sequence[tuple[VolumeStore, float]],
     recipe: Recipe,
     device: torch.device,
     *,
@@ -42,7 +42,6 @@ def fit(
     rehearsal: Rehearsal | None = None,
 ) -> int:
     """Train `network` in place and return the number of steps. An existing `checkpoint` is resumed."""
-    keep_freed_memory()
     card = sources[0][0].card
     network.to(device).train()
     for module in network.modules():
@@ -66,7 +65,8 @@ def fit(
                 for store, _ in sources:
                     fill_unlabelled(store, teacher)
             set_learning_rate(solvers, _learning_rate(recipe, fraction))
-            loss, norm = learn(next(batches)).tolist()
+            with sharing_cores():
+                loss, norm = learn(next(batches)).tolist()
             if not math.isfinite(norm):
                 raise ModelError(f"Training diverged at step {step}. Try again with a lower learning_rate.")
             if rehearsal:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from eccomamba_app.inference.segmenter import with_background
 from eccomamba_app.network import Outputs, boundary_loss
-from eccomamba_app.segmenter import with_background
 
 
 def training_loss(outputs: Outputs, labels: Tensor, unknown: Tensor, dice_share: float) -> Tensor:
@@ -29,13 +29,18 @@ def partial_loss(logits: Tensor, labels: Tensor, unknown: Tensor, dice_share: fl
     """
     chances = with_background(logits).float().contiguous().flatten(2).softmax(dim=1)
     classes = chances.shape[1]
-    labels = labels.flatten(1)[:, None]
-    drawn = labels == torch.arange(classes, device=labels.device)[:, None]
-    allowed = chances * (drawn | (labels == classes) & unknown[..., None])
-    entropy = -(allowed.sum(dim=1) + 1e-7).log().mean()
+    labels = labels.flatten(1)
+    drawn = labels < classes
+    picked = chances.gather(1, labels.clamp(max=classes - 1)[:, None])[:, 0]
+    allowed = torch.where(drawn, picked, (unknown[:, None].float() @ chances)[:, 0])
+    entropy = -(allowed + 1e-7).log().mean()
 
-    hits, sizes = (chances * drawn).sum(dim=(0, 2)), drawn.sum(dim=(0, 2))
-    found = chances.sum(dim=(0, 2)) - allowed.sum(dim=(0, 2)) + hits
+    hits, sizes = (
+        each.new_zeros(len(labels), classes + 1).scatter_add(1, labels, each).sum(dim=0)[:-1]
+        for each in (picked, torch.ones_like(picked))
+    )
+    sure, unsure = (chances @ torch.stack([drawn, ~drawn], dim=2).float()).unbind(2)
+    found = (sure + unsure * ~unknown).sum(dim=0)
     dice = (2 * hits + 1) / (found + sizes + 1)
     present = (sizes > 0)[1:]
     missed = ((1 - dice[1:]) * present).sum() / present.sum().clamp(min=1)

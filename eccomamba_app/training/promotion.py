@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from eccomamba_app.datasets import Case, Labelled, load_case
-from eccomamba_app.evaluation import Evaluation, score_case
+from eccomamba_app.datasets.splits import HELD_OUT
+from eccomamba_app.inference.evaluation import Evaluation, score_case
+from eccomamba_app.inference.segmenter import Segmenter
 from eccomamba_app.measure.overlap import dice
-from eccomamba_app.segmenter import Segmenter
-from eccomamba_app.splits import HELD_OUT
 
 LARGEST_DROP = 2.0  # Dice points, for any structure
 LEAST_GAIN = 0.1  # less is rounding

@@ -7,13 +7,13 @@ from torch import Tensor
 from eccomamba_app import io
 from eccomamba_app.datasets import Labelled
 from eccomamba_app.errors import UnsuitableScanError
+from eccomamba_app.inference.segmenter import Segmenter, with_background
 from eccomamba_app.network import EccoMamba
-from eccomamba_app.segmenter import Segmenter, with_background
 from eccomamba_app.storage import shipped
-from eccomamba_app.training.augment import augment
+from eccomamba_app.training.augment import augmented_batch
 from eccomamba_app.training.loss import partial_loss
 from eccomamba_app.training.sampling import Sampler
-from eccomamba_app.training.store import SliceStore
+from eccomamba_app.training.store import WHITE, VolumeStore
 
 KNOTS = np.linspace(0, 1, 9)
 MOST_SLICES = 400
@@ -24,11 +24,11 @@ PULL = 5.0  # towards the first weights, for each unit of learning rate
 class Rehearsal:
     """Crops on which the student must answer as the teacher does, and a pull towards its weights."""
 
-    def __init__(self, teacher: Segmenter, student: EccoMamba, new: SliceStore) -> None:
+    def __init__(self, teacher: Segmenter, student: EccoMamba, new: VolumeStore) -> None:
         self.teacher = teacher
         self.samples = _labelled_samples(teacher)
         self._first = [weight.detach().clone().to(teacher.device) for weight in student.parameters()]
-        self._restyled, self._remembered = SliceStore(new.card), SliceStore(new.card)
+        self._restyled, self._remembered = VolumeStore(new.card), VolumeStore(new.card)
         _restyle(new, self._restyled, teacher)
         for sample in self.samples:
             self._remembered.add_case(sample)
@@ -39,13 +39,13 @@ class Rehearsal:
 
     def sampler(self, side: int, seed: int) -> Sampler | None:
         shares = ((self._restyled, RESTYLED_SHARE), (self._remembered, 1 - RESTYLED_SHARE))
-        sources = [(store, share) for store, share in shares if store.entries]
+        sources = [(store, share) for store, share in shares if store.volumes]
         return Sampler(sources, side, seed) if sources else None
 
     def inputs(self, sampler: Sampler, batch: int) -> Tensor:
         """One sample scan alone is not worth half of the time."""
-        count = batch // 2 if self._restyled.entries else max(batch // 4, 1)
-        return augment(sampler.batch(count), self.teacher.card, sampler.random)
+        count = batch // 2 if self._restyled.volumes else max(batch // 4, 1)
+        return augmented_batch(sampler, count).images
 
     def loss(self, inputs: Tensor, logits: Tensor) -> Tensor:
         guesses = with_background(logits).float().contiguous().log_softmax(dim=1)
@@ -72,17 +72,19 @@ def _labelled_samples(teacher: Segmenter) -> list[Labelled]:
     return samples
 
 
-def _restyle(new: SliceStore, into: SliceStore, teacher: Segmenter) -> None:
+def _restyle(new: VolumeStore, into: VolumeStore, teacher: Segmenter) -> None:
     """Copy new slices under a grey-value curve with which the teacher labels them far better, if any.
 
     That curve undoes a shift in appearance, so the copies stand in for the teacher's own data.
     """
-    batch = Sampler([(new, 1)], 128, seed=0).batch(16)
+    sampler = Sampler([(new, 1)], 128, seed=0)
+    images, labels, unknown = map(torch.stack, zip(*(sampler.crop() for _ in range(16)), strict=True))
     black, white = teacher.card.preprocessing.scale
 
     def loss(curve: np.ndarray) -> float:
-        chances = teacher.predict(_through(batch.images, curve) * (white - black) + black).cpu()
-        return partial_loss((chances + 1e-6).log(), batch.labels, batch.unknown, 0.8).item()
+        seen = torch.from_numpy(np.interp(images.numpy(), KNOTS, curve)).float()
+        chances = teacher.predict(seen * (white - black) + black).cpu()
+        return partial_loss((chances + 1e-6).log(), labels[:, labels.shape[1] // 2], unknown, 0.8).item()
 
     rising = [KNOTS**gamma for gamma in (1, 0.33, 0.6, 1.7, 3)]
     curves = [*rising, *(1 - curve for curve in rising), *(curve[::-1] for curve in rising[1:])]
@@ -91,12 +93,10 @@ def _restyle(new: SliceStore, into: SliceStore, teacher: Segmenter) -> None:
     if min(losses) > 0.7 * losses[0]:
         return
     best = curves[int(np.argmin(losses))]
-    for index in np.random.default_rng(0).permutation(len(new.entries))[:MOST_SLICES]:
-        image, labels = new.read(index)
-        entry = new.entries[index]
-        restyled = _through((image - black) / (white - black), best) * (white - black) + black
-        into.add(restyled, labels, entry.known, entry.weight)
-
-
-def _through(image: Tensor, curve: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.interp(image.numpy(), KNOTS, curve)).to(image)
+    for index in np.random.default_rng(0).permutation(len(new.volumes)):
+        if into.slices < MOST_SLICES:
+            stored = new.volumes[index]
+            image, drawn = new.read(stored)
+            into.add(
+                np.interp(image / WHITE, KNOTS, best), drawn, stored.step_mm, stored.pixel_mm, stored.known
+            )

@@ -10,19 +10,18 @@ from dataclasses import dataclass
 import torch
 from torch import distributed
 
-from eccomamba_app import splits
-from eccomamba_app.card import Card
-from eccomamba_app.datasets import Case, load_case
+from eccomamba_app.datasets import Case, load_case, splits
 from eccomamba_app.devices import choose_device
 from eccomamba_app.errors import InputError, ModelError
+from eccomamba_app.inference.segmenter import Segmenter, network_of, weights_of
 from eccomamba_app.network import EccoMamba
 from eccomamba_app.registry import ModelVersion, Registry
-from eccomamba_app.segmenter import Segmenter, network_of, weights_of
+from eccomamba_app.registry.card import Card
 from eccomamba_app.training.loop import fit, rank
 from eccomamba_app.training.promotion import judge
 from eccomamba_app.training.recipe import Progress, Recipe
 from eccomamba_app.training.rehearsal import Rehearsal
-from eccomamba_app.training.store import SliceStore
+from eccomamba_app.training.store import VolumeStore
 
 FINE_TUNING = {"learning_rate": 4e-4, "weight_decay": 0.0}
 
@@ -87,8 +86,8 @@ def train(
     with ExitStack() as stack:
         processor = stack.enter_context(_processes(choose_device(device)))
 
-        def store_of(group: Sequence[Case]) -> SliceStore:
-            store = stack.enter_context(closing(SliceStore(card)))
+        def store_of(group: Sequence[Case]) -> VolumeStore:
+            store = stack.enter_context(closing(VolumeStore(card)))
             for case in group:
                 store.add_case(load_case(case, card))
             return store
@@ -96,11 +95,9 @@ def train(
         sources = [(store_of(learned), 1.0)]
         others = [store_of(extra) for extra in extras if extra]
         scale = (
-            recipe.extra_share
-            / (1 - recipe.extra_share)
-            / (sum(len(each.entries) ** 0.5 for each in others) or 1)
+            recipe.extra_share / (1 - recipe.extra_share) / (sum(each.slices**0.5 for each in others) or 1)
         )
-        sources += [(store, scale * len(store.entries) ** 0.5) for store in others]
+        sources += [(store, scale * store.slices**0.5) for store in others]
         torch.manual_seed(recipe.seed)
         network = _starting_network(card, base)
         rehearsal = None

@@ -1,4 +1,4 @@
-"""Preprocessed training slices, kept on disk so that memory does not grow with the data."""
+"""Preprocessed training volumes, kept on disk so that memory does not grow with the data."""
 
 import mmap
 import tempfile
@@ -8,38 +8,50 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from eccomamba_app.card import Card
 from eccomamba_app.datasets import Labelled
-from eccomamba_app.slicing import Slicer
+from eccomamba_app.devices import sharing_cores
+from eccomamba_app.image.volume import Grid
+from eccomamba_app.inference.slices import SliceStack
+from eccomamba_app.inference.suitability import check_suitable
+from eccomamba_app.registry.card import Card
 from eccomamba_app.storage import home
-from eccomamba_app.suitability import check_suitable
-from eccomamba_app.volume import Grid
 
 PICTURE_SPAN_MM = 400.0  # of a CT or MR slice saved without its pixel size
 FINE = 2  # labels are kept this much finer than the image, so that warping does not fray them
+WHITE = 65535
+ANCHORS = 256  # for each structure of a volume
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class Stored:
+    """A volume's place in the file, and what the sampler needs to know of it."""
+
     offset: int
-    shape: tuple[int, ...]  # channels, height, width
+    shape: tuple[int, ...]  # slices, colours, height, width
+    step_mm: float
+    pixel_mm: float
     known: frozenset[int]
+    anchors: tuple[np.ndarray, ...]  # for each structure, some of its (slice, row, column)
     weight: float
 
 
-class SliceStore:
-    """Images as `Slicer.inputs` gives them. The label `unsure` is background or an unlabelled structure."""
+class VolumeStore:
+    """Images run from 0 to `WHITE`. The label `unsure` is background or an unlabelled structure."""
 
     def __init__(self, card: Card) -> None:
         self.card = card
         self.unsure = len(card.labels) + 1
-        self.entries: list[Entry] = []
+        self.volumes: list[Stored] = []
         # Nameless, so that not even a kill leaves patient data behind; not in /tmp, which may be memory.
         home().mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=home())  # noqa: SIM115
 
     def close(self) -> None:
         self._file.close()
+
+    @property
+    def slices(self) -> int:
+        return sum(stored.shape[0] for stored in self.volumes)
 
     def add_case(self, labelled: Labelled) -> None:
         image = labelled.image
@@ -48,52 +60,56 @@ class SliceStore:
         elif self.card.preprocessing.spacing_mm:
             step = PICTURE_SPAN_MM / max(image.grid.shape)
             image = replace(image, grid=Grid(image.grid.shape, np.diag([-step, -step, 100, 1])))
-        slicer = Slicer(image, self.card.preprocessing)
-        slices, stack = slicer.slabs, slicer.stack(labelled.labels.voxels)
-        filled = np.array([stack[index].any() for index in slices])
-        # Empty slices get at most a third of a case, and a long case counts by the root of its length.
-        weights = np.where(filled, 1, min(1, max(filled.sum(), 1) / 2 / max((~filled).sum(), 1)))
-        weights = weights / np.sqrt(max(filled.sum(), 1))
-        for index, weight in zip(slices, weights, strict=True):
-            labels = _resampled(stack[index], slicer.shape)
-            if len(labelled.known) < len(self.card.labels):
-                labels[labels == 0] = self.unsure
-            self.add(slicer.inputs([index])[0], labels, labelled.known, float(weight))
+        stack = SliceStack(image, self.card.preprocessing)
+        slices, drawn = np.arange(0, stack.count, stack.slab), stack.view(labelled.labels.voxels)
+        black, white = self.card.preprocessing.scale
+        with sharing_cores():
+            planes = torch.cat([stack.planes(index) for index in slices[:, None]])
+            labels = np.stack([_resampled(drawn[index], stack.shape) for index in slices])
+        if len(labelled.known) < len(self.card.labels):
+            labels[labels == 0] = self.unsure
+        grey = planes.sub_(black).div_(white - black).numpy()
+        self.add(grey, labels, stack.step_mm * stack.slab, stack.pixel_mm, labelled.known)
 
     def add(
-        self, image: torch.Tensor, labels: torch.Tensor, known: frozenset[int], weight: float = 1
+        self, image: np.ndarray, labels: np.ndarray, step_mm: float, pixel_mm: float, known: frozenset[int]
     ) -> None:
-        self.entries.append(Entry(self._file.seek(0, 2), tuple(image.shape), known, weight))
-        self._file.write(image.half().numpy().tobytes() + labels.numpy().tobytes())
+        """`image` runs from 0 to 1."""
+        coarse = labels[:, ::FINE, ::FINE]
+        present = np.flatnonzero(np.bincount(coarse.ravel())[1 : self.unsure]) + 1
+        anchors = tuple(_anchors(coarse == value) for value in present)
+        # A long case counts by the root of its length.
+        weight = max(np.isin(coarse, present).any(axis=(1, 2)).sum(), 1) ** 0.5
+        offset = self._file.seek(0, 2)
+        self._file.write((image.clip(0, 1) * WHITE + 0.5).astype(np.uint16, order="C").data)
+        self._file.write(labels.tobytes())
         self._file.flush()
+        self.volumes.append(Stored(offset, image.shape, step_mm, pixel_mm, known, anchors, weight))
 
-    def read(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        entry = self.entries[index]
-        channels, height, width = entry.shape
-        middle = entry.offset + 2 * channels * height * width
+    def read(self, stored: Stored) -> tuple[np.ndarray, np.ndarray]:
+        """The image and the labels, as views of the file. Writing to them changes it."""
+        slices, _, height, width = stored.shape
         # Forked workers share the file's position, so they must not seek.
-        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as stored:
-            image = bytearray(stored[entry.offset : middle])
-            labels = bytearray(stored[middle : middle + FINE**2 * height * width])
-        return (
-            torch.frombuffer(image, dtype=torch.float16).view(entry.shape).float(),
-            torch.frombuffer(labels, dtype=torch.uint8).view(FINE * height, FINE * width),
-        )
-
-    def relabel(self, index: int, labels: torch.Tensor) -> None:
-        entry = self.entries[index]
-        self._file.seek(entry.offset + 2 * int(np.prod(entry.shape)))
-        self._file.write(labels.numpy().tobytes())
-        self._file.flush()
+        mapped = mmap.mmap(self._file.fileno(), 0)
+        image: np.ndarray = np.ndarray(stored.shape, np.uint16, mapped, stored.offset)
+        shape = (slices, FINE * height, FINE * width)
+        return image, np.ndarray(shape, np.uint8, mapped, stored.offset + image.nbytes)
 
 
-def _resampled(labels: np.ndarray, shape: tuple[int, int]) -> torch.Tensor:
+def _anchors(mask: np.ndarray) -> np.ndarray:
+    """As many in each slice, since a structure's thin ends are the hardest to learn."""
+    places = np.argwhere(mask)
+    chances = 1 / np.bincount(places[:, 0])[places[:, 0]]
+    return np.random.default_rng(0).choice(places, ANCHORS, p=chances / chances.sum()).astype(np.int16)
+
+
+def _resampled(labels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     plane = torch.from_numpy(labels.copy())
     size = (FINE * shape[0], FINE * shape[1])
     present = torch.from_numpy(np.flatnonzero(np.bincount(labels.ravel())).astype(np.uint8))
     if len(present) == 1 or size[0] < 1.2 * len(plane):
-        return F.interpolate(plane[None, None], size, mode="nearest-exact")[0, 0]
+        return F.interpolate(plane[None, None], size, mode="nearest-exact")[0, 0].numpy()
     shares = F.interpolate(
         (plane[..., None] == present).float()[None].permute(0, 3, 1, 2), size, mode="bilinear"
     )
-    return present[shares[0].permute(1, 2, 0).argmax(dim=2)]
+    return present[shares[0].permute(1, 2, 0).argmax(dim=2)].numpy()

@@ -8,9 +8,9 @@ import pytest
 
 from eccomamba_app import io
 from eccomamba_app.cli import main
-from eccomamba_app.segmenter import Segmenter
+from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.inference.segmenter import Segmenter
 from eccomamba_app.storage import shipped
-from eccomamba_app.volume import Grid, Volume
 
 
 @dataclass(frozen=True)

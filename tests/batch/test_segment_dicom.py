@@ -5,8 +5,8 @@ import pytest
 
 from eccomamba_app import io
 from eccomamba_app.batch import results
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.io import dicom
-from eccomamba_app.volume import Grid, Volume
 from tests.batch.conftest import report, table
 from tests.io.dicom_files import cine_series, ct_series, save_all
 from tests.io.orthanc import orthanc  # noqa: F401

@@ -10,16 +10,16 @@ from filelock import FileLock
 from PIL import Image
 
 from eccomamba_app import io
-from eccomamba_app.architecture import PRESETS
 from eccomamba_app.batch import encoding, publishing, results
 from eccomamba_app.batch.jobs import Job
-from eccomamba_app.card import Preprocessing
+from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.inference.segmenter import Segmenter, weights_of
 from eccomamba_app.measure.overlap import dice
 from eccomamba_app.network import EccoMamba
 from eccomamba_app.registry import Registry
-from eccomamba_app.segmenter import Segmenter, weights_of
+from eccomamba_app.registry.architecture import PRESETS
+from eccomamba_app.registry.card import Preprocessing
 from eccomamba_app.storage import shipped
-from eccomamba_app.volume import Grid, Volume
 from tests.batch.conftest import report, table
 from tests.measure.cards import card_of
 

@@ -4,7 +4,7 @@ from itertools import permutations, product
 
 import numpy as np
 
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.image.volume import Grid, Volume
 
 ORDERS = list(product(permutations(range(3)), product((False, True), repeat=3)))
 

@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
-from eccomamba_app.cleanup import clean
-from eccomamba_app.scores import Scores
+from eccomamba_app.inference.cleanup import clean
+from eccomamba_app.inference.probabilities import Probabilities
 
 AORTA, GALLBLADDER, LEFT_KIDNEY, RIGHT_KIDNEY, LIVER = 1, 2, 3, 4, 5
 
 
 def cleaned(labels, card, step_mm=5):
     chances = np.eye(len(card.labels) + 1, dtype=np.float32)[labels]
-    scores = Scores.of(chances, np.arange(len(labels)), (0, 0), step_mm, 2)
+    scores = Probabilities.of(chances, np.arange(len(labels)), (0, 0), step_mm, 2)
     clean(scores, card)
     assert np.array_equal(scores.chances.argmax(axis=3), scores.labels)
     return scores.labels

@@ -8,11 +8,11 @@ import torch
 from typer.testing import CliRunner
 
 from eccomamba_app import Segmenter, io, load_network
-from eccomamba_app.architecture import PRESETS
 from eccomamba_app.cli import app
 from eccomamba_app.errors import ModelError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.registry import Registry
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.registry.architecture import PRESETS
 from tests.network.conftest import authors_weights
 
 

@@ -2,9 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from eccomamba_app.card import Card
 from eccomamba_app.errors import ModelError
 from eccomamba_app.registry import Registry
+from eccomamba_app.registry.card import Card
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ from scipy.spatial.transform import Rotation
 from eccomamba_app import Segmenter, io, load_network
 from eccomamba_app.datasets import open_dataset
 from eccomamba_app.errors import InputError, ModelError, UnsuitableScanError
-from eccomamba_app.evaluation import evaluate
+from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.inference.evaluation import evaluate
+from eccomamba_app.inference.suitability import looks_like_ct
 from eccomamba_app.io import dicom
 from eccomamba_app.measure.overlap import dice
 from eccomamba_app.storage import shipped
-from eccomamba_app.suitability import looks_like_ct
-from eccomamba_app.volume import Grid, Volume
 from tests.core.storage_orders import ORDERS, stored_as
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 
-from eccomamba_app import selection
-from eccomamba_app.selection import CaseScore, rank
+from eccomamba_app.labelling import ranking as selection
+from eccomamba_app.labelling.ranking import CaseScore, rank
 
 
 def case(first, second, features):

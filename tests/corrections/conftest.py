@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from eccomamba_app.architecture import PRESETS
-from eccomamba_app.card import Card, Label, Preprocessing
 from eccomamba_app.corrections import Session
+from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.inference.segmenter import Segmenter
 from eccomamba_app.network import EccoMamba
-from eccomamba_app.segmenter import Segmenter
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.registry.architecture import PRESETS
+from eccomamba_app.registry.card import Card, Label, Preprocessing
 
 
 class Reckless(torch.nn.Module):

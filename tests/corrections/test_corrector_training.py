@@ -6,7 +6,7 @@ from eccomamba_app.corrections.network import WEIGHTS_FILE, Corrector, read_corr
 from eccomamba_app.corrections.patch import to_costs
 from eccomamba_app.datasets import load_case, open_dataset
 from eccomamba_app.errors import ModelError
-from eccomamba_app.segmenter import Segmenter, load_network
+from eccomamba_app.inference.segmenter import Segmenter, load_network
 from eccomamba_app.training.corrector import fit
 from eccomamba_app.training.corrector_errors import Example, find_errors, make_examples
 from eccomamba_app.training.corrector_hints import Tutor, View

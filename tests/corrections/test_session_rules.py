@@ -6,8 +6,8 @@ import pytest
 from eccomamba_app.corrections import Session
 from eccomamba_app.corrections.repair import REACH, REACH_MM
 from eccomamba_app.errors import InputError, UnsuitableScanError
-from eccomamba_app.segmenter import Segmenter
-from eccomamba_app.volume import Volume
+from eccomamba_app.image.volume import Volume
+from eccomamba_app.inference.segmenter import Segmenter
 
 A, B, C = (60, 40, 6), (128, 100, 2), (70, 60, 8)
 

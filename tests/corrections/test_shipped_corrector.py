@@ -9,9 +9,9 @@ from scipy.ndimage import binary_erosion, distance_transform_edt
 from benchmarks.corrections import Clicking, fix_slice, next_click, segmented
 from eccomamba_app import io
 from eccomamba_app.corrections import Session
+from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.inference.segmenter import Segmenter
 from eccomamba_app.measure.overlap import dice
-from eccomamba_app.segmenter import Segmenter
-from eccomamba_app.volume import Grid, Volume
 
 SAMPLE = Path(__file__).parents[2] / "sample-data" / "example_ct.nii.gz"
 

@@ -7,7 +7,7 @@ from PIL import Image
 from eccomamba_app import io
 from eccomamba_app.datasets import load_case, open_dataset, patient_of
 from eccomamba_app.errors import InputError
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.image.volume import Grid, Volume
 from tests.core.storage_orders import ORDERS, stored_as
 from tests.measure.cards import HEART, card_of
 

@@ -10,16 +10,17 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from eccomamba_app import io, users
+from eccomamba_app import io
 from eccomamba_app.cli import app
 from eccomamba_app.datasets import load_case, open_dataset
-from eccomamba_app.datastore import Datastore, LabelVersion, labelled_cases
-from eccomamba_app.datastore.errors import ConflictError, StorageError
-from eccomamba_app.datastore.location import folder_of
-from eccomamba_app.datastore.memory import Memory
-from eccomamba_app.datastore.scratch import Scratch
+from eccomamba_app.errors import ConflictError, StorageError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.registry import Registry
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.server import users
+from eccomamba_app.studies import Datastore, LabelVersion, labelled_cases
+from eccomamba_app.studies.location import folder_of
+from eccomamba_app.studies.memory import Memory
+from eccomamba_app.studies.scratch import Scratch
 
 NAMES = ("right ventricle", "myocardium", "left ventricle")
 SHAPE = (6, 5, 4)

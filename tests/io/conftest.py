@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from eccomamba_app.card import Card
+from eccomamba_app.registry.card import Card
 from eccomamba_app.storage import shipped
 from tests.io.orthanc import orthanc  # noqa: F401
 

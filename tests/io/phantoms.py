@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.image.volume import Grid, Volume
 
 SHAPE = (21, 17, 10)  # a slice has an odd number of pixels
 AXIAL = np.diag([-1.0, -1.0, 1.0])

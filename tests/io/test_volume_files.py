@@ -14,8 +14,8 @@ from PIL import Image
 
 from eccomamba_app import io
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.io.voxels import check_size, rescale
-from eccomamba_app.volume import Grid, Volume
 from tests.io import phantoms
 from tests.io.phantoms import itk_view, labels_for
 

@@ -1,7 +1,7 @@
 """Cards for tests that need no weights."""
 
-from eccomamba_app.architecture import PRESETS
-from eccomamba_app.card import Card, Label, Preprocessing
+from eccomamba_app.registry.architecture import PRESETS
+from eccomamba_app.registry.card import Card, Label, Preprocessing
 
 COLORS = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
 

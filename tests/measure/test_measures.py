@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.measure.overlap import bounds, dice, hd95
 from eccomamba_app.measure.overlay import overlay
 from eccomamba_app.measure.quantities import end_phases, measure_phase, measurements
-from eccomamba_app.volume import Grid, Volume
 from tests.measure.cards import HEART, card_of
 
 

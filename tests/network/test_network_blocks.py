@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from eccomamba_app.architecture import PRESETS
 from eccomamba_app.network import boundary_loss
 from eccomamba_app.network.boundary import BoundaryGate
 from eccomamba_app.network.hae import DynamicHAE, LightHAE
@@ -11,6 +10,7 @@ from eccomamba_app.network.sco import SCO
 from eccomamba_app.network.shape_prior import SIDE, SelfUpdate, ShapePrior
 from eccomamba_app.network.shift import AXES, DIAGONALS, DeformableShift, Shift
 from eccomamba_app.network.vss import VSSBlock
+from eccomamba_app.registry.architecture import PRESETS
 from tests.network.conftest import trained_looking
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from eccomamba_app.datasets import load_case, open_dataset
-from eccomamba_app.evaluation import Evaluation, score_case
+from eccomamba_app.inference.evaluation import Evaluation, score_case
+from eccomamba_app.inference.segmenter import Segmenter
 from eccomamba_app.network import for_inference
-from eccomamba_app.segmenter import Segmenter
 
 
 @pytest.mark.parametrize(("model", "folder"), [("cardiac", "acdc"), ("abdomen", "btcv")])
@@ -17,7 +17,7 @@ def test_bfloat16_changes_almost_no_voxel(data, monkeypatch, model, folder):
     masks, dice = {}, {}
     for precision in ("float32", "bfloat16"):
         monkeypatch.setattr(
-            "eccomamba_app.segmenter.for_inference", partial(for_inference, precision=precision)
+            "eccomamba_app.inference.segmenter.for_inference", partial(for_inference, precision=precision)
         )
         segmenter = Segmenter.load(model, "cpu")
         names = {label.id: label.name for label in segmenter.card.labels}

@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from torch import nn
 from torch.nn import functional as F
 
-from eccomamba_app.architecture import PRESETS, Architecture
 from eccomamba_app.errors import InputError
 from eccomamba_app.network import EccoMamba, boundary_loss, for_inference
 from eccomamba_app.network.fused import FusedNorm
@@ -19,6 +18,7 @@ from eccomamba_app.network.hae import LightHAE
 from eccomamba_app.network.sco import SCO
 from eccomamba_app.network.shift import Shift
 from eccomamba_app.network.vss import VSSBlock
+from eccomamba_app.registry.architecture import PRESETS, Architecture
 from tests.network.conftest import trained_looking
 
 TINY = PRESETS["tiny"]
@@ -184,7 +184,7 @@ def test_an_unknown_precision_is_refused():
     [
         ({"widths": (16, 32)}, "vss_depths needs 2 numbers"),
         ({"widths": (16, 20, 32)}, "multiple of 8"),
-        ({"fine_widths": (8,)}, "two numbers"),
+        ({"fine_widths": (8, 8, 8)}, "two numbers"),
         ({"shift_size": 4}, "odd"),
         ({"shift_size": 9}, "need a width of 18"),
         ({"shape_prior": True, "classes": 1}, "background"),
@@ -203,5 +203,5 @@ def test_fields_can_be_given_as_text_and_survive_json():
 
 
 def test_the_architecture_needs_no_torch():
-    code = "import sys, eccomamba_app.architecture; sys.exit('torch' in sys.modules)"
+    code = "import sys, eccomamba_app.registry.architecture; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -10,8 +10,8 @@ import typer
 
 from eccomamba_app import io
 from eccomamba_app.cli import app
-from eccomamba_app.datastore import Datastore
 from eccomamba_app.server.prelabels import version_of
+from eccomamba_app.studies import Datastore
 from tests.core.test_commands import run
 
 ROOT = Path(__file__).parents[2]

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 
 from eccomamba_app import io
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.storage import shipped
-from eccomamba_app.volume import Grid, Volume
 
 HEART = ("right ventricle", "myocardium", "left ventricle")
 _BOX = np.s_[16:128, 44:148, :6]

@@ -10,11 +10,11 @@ from pydicom import dcmread
 
 from eccomamba_app.batch import jobs, run
 from eccomamba_app.batch.request import Request
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.io import dicom
 from eccomamba_app.registry import Registry
 from eccomamba_app.server.dicom import catalogue, cine
 from eccomamba_app.storage import shipped
-from eccomamba_app.volume import Grid, Volume
 from tests.io import phantoms
 from tests.io.dicom_files import cine_series, ct_series, save_all
 from tests.io.orthanc import orthanc  # noqa: F401

@@ -13,11 +13,11 @@ import requests
 from monailabel.client.client import MONAILabelClientException
 
 from eccomamba_app import io
-from eccomamba_app.datastore import Datastore, labelled_cases
 from eccomamba_app.errors import EccoMambaError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.registry import Registry
 from eccomamba_app.server.failures import describe
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.studies import Datastore, labelled_cases
 from tests.server import scans
 from tests.server.harness import Server, Slicer
 from tests.server.helpers import add_version, refusal

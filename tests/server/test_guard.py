@@ -7,9 +7,9 @@ import nibabel
 import pytest
 import requests
 
-from eccomamba_app import Segmenter, users
+from eccomamba_app import Segmenter
 from eccomamba_app.errors import InputError
-from eccomamba_app.server import guard
+from eccomamba_app.server import guard, users
 from tests.server import scans
 from tests.server.harness import Slicer
 from tests.server.helpers import files_under, refusal

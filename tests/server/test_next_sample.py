@@ -2,9 +2,9 @@ import os
 import time
 from types import SimpleNamespace
 
-from eccomamba_app.datastore import leases
 from eccomamba_app.io.dicom import PacsError
 from eccomamba_app.registry import Registry
+from eccomamba_app.studies import leases
 from tests.server import scans
 from tests.server.harness import Slicer, wait_for
 from tests.server.helpers import add_version, refusal

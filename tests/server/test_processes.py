@@ -14,9 +14,8 @@ import pytest
 import requests
 from monailabel.client import MONAILabelClient
 
-from eccomamba_app import users
 from eccomamba_app.errors import EccoMambaError, InputError
-from eccomamba_app.server import launch
+from eccomamba_app.server import launch, users
 from tests.server import scans
 from tests.server.harness import Server, Slicer, wait_for
 from tests.server.helpers import files_under, refusal

@@ -7,8 +7,8 @@ import requests
 
 from eccomamba_app import Segmenter, io
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.registry import Registry
-from eccomamba_app.volume import Grid, Volume
 from tests.server import scans
 from tests.server.harness import Slicer, voxels_of
 from tests.server.helpers import add_version, refusal, same_segments

@@ -1,4 +1,4 @@
-from eccomamba_app import users
+from eccomamba_app.server import users
 from eccomamba_app.server.trainer import Run
 from tests.server import scans
 from tests.server.harness import Slicer, wait_for

@@ -9,10 +9,10 @@ import SimpleITK as sitk
 
 from eccomamba_app import io
 from eccomamba_app.datasets import open_dataset
-from eccomamba_app.datastore import Entry, PreLabel, Source
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.registry import Registry
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.studies import Entry, PreLabel, Source
 from tests.server import scans
 from tests.server.harness import Slicer, voxels_of
 from tests.server.helpers import refusal, same_segments

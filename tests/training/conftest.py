@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from eccomamba_app import io
-from eccomamba_app.volume import Grid, Volume
+from eccomamba_app.image.volume import Grid, Volume
 
 
 @pytest.fixture(scope="session")

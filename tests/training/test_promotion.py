@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from eccomamba_app import splits, training
-from eccomamba_app.datasets import Case, open_dataset
-from eccomamba_app.evaluation import Evaluation, Score
+from eccomamba_app import training
+from eccomamba_app.datasets import Case, open_dataset, splits
+from eccomamba_app.inference.evaluation import Evaluation, Score
 from eccomamba_app.registry import Registry
 from eccomamba_app.training.loss import partial_loss
 from eccomamba_app.training.promotion import compare

@@ -8,21 +8,22 @@ import pytest
 import torch
 
 from eccomamba_app import Segmenter, io, load_network, training
-from eccomamba_app.architecture import PRESETS
 from eccomamba_app.datasets import Labelled, open_dataset
 from eccomamba_app.errors import InputError
+from eccomamba_app.inference.slices import SliceStack
 from eccomamba_app.measure.overlap import dice
 from eccomamba_app.registry import Registry
+from eccomamba_app.registry.architecture import PRESETS
 from eccomamba_app.training import loop
 from eccomamba_app.training.cards import new_card
-from eccomamba_app.training.store import SliceStore
+from eccomamba_app.training.store import WHITE, VolumeStore
 from tests.core.test_commands import run
 
 TINY = ["--preset", "tiny", "--name", "shapes", "--set", "crop=48"]
 
 
 def test_own_structures_are_learned_and_served(shapes):
-    assert "Promoted" in run("train", shapes, *TINY, "--steps", 150, "--set", "learning_rate=0.02").output
+    assert "Promoted" in run("train", shapes, *TINY, "--steps", 250, "--set", "learning_rate=0.01").output
     model = Segmenter.load("shapes")
     assert [label.name for label in model.card.labels] == ["ball", "box"]
     found = model.segment(shapes / "images/p2.nii.gz").labels.voxels
@@ -89,7 +90,7 @@ def test_stored_slices_take_no_memory(abdomen, sample_ct):
     case = Labelled(
         sample_ct, sample_ct.with_voxels(np.zeros(sample_ct.grid.shape, np.uint8)), frozenset({5})
     )
-    with closing(SliceStore(abdomen.card)) as store:
+    with closing(VolumeStore(abdomen.card)) as store:
         store.add_case(case)
         tracemalloc.start()
         store.add_case(case)
@@ -97,10 +98,9 @@ def test_stored_slices_take_no_memory(abdomen, sample_ct):
         tracemalloc.stop()
         assert held < 112 * 1000
         assert not any(torch.is_tensor(value) for value in vars(store).values())
-        image, labels = store.read(200)
-    assert torch.equal(
-        image, training.store.Slicer(sample_ct, abdomen.card.preprocessing).inputs([88])[0].half().float()
-    )
+        image, labels = store.read(store.volumes[1])
+    expected = SliceStack(sample_ct, abdomen.card.preprocessing).planes(np.array([88]))[0]
+    np.testing.assert_allclose(image[88] / WHITE * 2 - 1, expected, atol=1e-4)
     assert (labels == store.unsure).all()
 
 

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from eccomamba_app import Segmenter, training
-from eccomamba_app.architecture import PRESETS
 from eccomamba_app.datasets import load_case, open_dataset
 from eccomamba_app.network import EccoMamba
 from eccomamba_app.registry import Registry
+from eccomamba_app.registry.architecture import PRESETS
 from eccomamba_app.training import loop, step
 from eccomamba_app.training.cards import new_card
 from eccomamba_app.training.feed import Feed
 from eccomamba_app.training.optimizer import Muon, optimizers, set_learning_rate
-from eccomamba_app.training.store import SliceStore
+from eccomamba_app.training.store import VolumeStore
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CPU = torch.device("cpu")
@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 def store(shapes):
     dataset = open_dataset(shapes)
     card = new_card("shapes", dataset, PRESETS["tiny"])
-    with closing(SliceStore(card)) as store:
+    with closing(VolumeStore(card)) as store:
         for case in dataset.cases:
             store.add_case(load_case(case, card))
         yield store
@@ -35,8 +35,9 @@ def test_workers_make_different_batches_and_see_new_labels(store):
         first = list(islice(batches, 4))
         assert len({batch.images.sum().item() for batch in first}) == 4
         assert all(batch.labels.max() == 2 for batch in first)
-        for index in range(len(store.entries)):
-            store.relabel(index, store.read(index)[1].clamp(max=1))
+        for stored in store.volumes:
+            labels = store.read(stored)[1]
+            labels[labels > 1] = 1
         assert all(batch.labels.max() == 1 for batch in islice(batches, 6, 10))
 
 
@@ -92,7 +93,7 @@ def test_a_run_moves_between_cpu_and_cuda(store, tmp_path):
 
 @needs_cuda
 def test_fine_tuning_on_cuda_keeps_what_the_model_knew(data, sample_ct):
-    cases = [case for case in open_dataset(data / "btcv").cases if case.id.endswith("_sparse")][:8]
+    cases = open_dataset(data / "synapse").split("train")[:4]
     base = Registry().serving("abdomen")
     outcome = training.train(base.card, cases, training.Recipe(steps=200), base=base, device="cuda")
     before, after = (

@@ -1,8 +1,5 @@
 """DICOM: series from folders, zips and DICOMweb; SEG, RTSTRUCT and measurement reports back."""
 
-import logging
-import warnings
-
 from eccomamba_app.io.dicom.discovery import Finder, discover
 from eccomamba_app.io.dicom.objects import save
 from eccomamba_app.io.dicom.report import build_report
@@ -30,7 +27,3 @@ __all__ = [
     "save",
     "segmentations_of",
 ]
-
-# pydicom quotes every irregular value in a warning and in the log: thousands, patients' names among them.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"pydicom\.")
-logging.getLogger("pydicom").setLevel(logging.CRITICAL)

@@ -18,13 +18,13 @@ from pydicom.tag import Tag
 from pydicom.uid import UID, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 from pydicom.valuerep import validate_value
 
-from eccomamba_app.card import Card, Label
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Volume
 from eccomamba_app.io.dicom.instances import Frame
 from eccomamba_app.io.dicom.series import Series
 from eccomamba_app.io.dicom.tags import describe
+from eccomamba_app.registry.card import Card, Label
 from eccomamba_app.storage import replacing
-from eccomamba_app.volume import Volume
 
 MAKER = "EccoMamba"
 _VERSION = version("eccomamba")

@@ -9,11 +9,11 @@ from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 from pydicom.uid import EnhancedSRStorage
 
-from eccomamba_app.card import Card, Label
 from eccomamba_app.io.dicom import objects
 from eccomamba_app.io.dicom.objects import MAKER, line, make_uid
 from eccomamba_app.io.dicom.series import Series
 from eccomamba_app.io.dicom.stacks import grouped
+from eccomamba_app.registry.card import Card, Label
 
 if TYPE_CHECKING:
     from eccomamba_app.measure.quantities import Measurement

@@ -4,14 +4,14 @@ import numpy as np
 from pydicom import Dataset
 from pydicom.uid import RTStructureSetStorage
 
-from eccomamba_app.card import Card
+from eccomamba_app.image.volume import Volume
 from eccomamba_app.io.dicom import objects
 from eccomamba_app.io.dicom.instances import Frame
 from eccomamba_app.io.dicom.objects import MAKER, Encoder, item, line
 from eccomamba_app.io.dicom.outlines import outlines
 from eccomamba_app.io.dicom.series import Series
 from eccomamba_app.io.dicom.stacks import grouped
-from eccomamba_app.volume import Volume
+from eccomamba_app.registry.card import Card
 
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # retired, and still what planning systems expect here
 

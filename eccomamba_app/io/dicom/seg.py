@@ -13,13 +13,13 @@ from pydicom.sr.coding import Code
 from pydicom.tag import Tag
 from pydicom.uid import SegmentationStorage
 
-from eccomamba_app.card import Card, Label
+from eccomamba_app.image.volume import Volume
 from eccomamba_app.io.dicom import objects
 from eccomamba_app.io.dicom.instances import Frame
 from eccomamba_app.io.dicom.objects import MAKER, Encoder, decimals, item, line, make_uid
 from eccomamba_app.io.dicom.series import Series
 from eccomamba_app.io.dicom.stacks import grouped
-from eccomamba_app.volume import Volume
+from eccomamba_app.registry.card import Card, Label
 
 ANATOMY = Code("91723000", "SCT", "Anatomical Structure")
 

@@ -11,14 +11,14 @@ from pydicom import Dataset, dcmread
 from pydicom.pixels import pixel_array
 from pydicom.sr.coding import Code
 
-from eccomamba_app.card import Card, Label
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Volume
 from eccomamba_app.io.dicom.instances import plane_of
 from eccomamba_app.io.dicom.series import Series
 from eccomamba_app.io.dicom.tags import FrameTags, Tags, frames_of
 from eccomamba_app.io.dicom.web import Pacs
 from eccomamba_app.io.voxels import LPS
-from eccomamba_app.volume import Volume
+from eccomamba_app.registry.card import Card, Label
 
 _SPLEEN = "78961009"
 

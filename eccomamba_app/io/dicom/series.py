@@ -8,12 +8,12 @@ from pydicom import Dataset
 from pydicom.pixels import pixel_array
 
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.io.dicom.instances import File, Frame, Header
 from eccomamba_app.io.dicom.stacks import Stack, grouped
 from eccomamba_app.io.dicom.web import Remote
 from eccomamba_app.io.sources import fingerprint
 from eccomamba_app.io.voxels import rescale
-from eccomamba_app.volume import Grid, Volume
 
 
 @dataclass(frozen=True, eq=False)

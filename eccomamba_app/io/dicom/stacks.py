@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from eccomamba_app.image.volume import Grid
 from eccomamba_app.io.dicom.instances import Frame, Plane
 from eccomamba_app.io.voxels import LPS
-from eccomamba_app.volume import Grid
 
 SAME_MM = 0.02
 LONGEST_BEAT_MS = 3000  # dynamic contrast series keep their minutes in the trigger time too

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from eccomamba_app.card import Card
-from eccomamba_app.datastore.source import Source
+from eccomamba_app.registry.card import Card
 from eccomamba_app.server.dicom.source import DicomSource
+from eccomamba_app.studies.source import Source
 
 
 def open_sources(studies: str, state: Path, cards: Callable[[], list[Card]]) -> list[Source]:

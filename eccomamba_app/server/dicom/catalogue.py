@@ -6,10 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
-from eccomamba_app.datastore.source import Entry
 from eccomamba_app.errors import EccoMambaError
 from eccomamba_app.io import dicom
 from eccomamba_app.server.failures import log
+from eccomamba_app.studies.source import Entry
 
 START_SECONDS = 30.0  # a larger archive is listed while the server already runs
 FOLDER_SECONDS = 3.0

@@ -8,14 +8,15 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from eccomamba_app.batch import choice, results
+from eccomamba_app.batch import results
 from eccomamba_app.batch.request import Request
-from eccomamba_app.card import Card
 from eccomamba_app.errors import UnsuitableScanError
+from eccomamba_app.image.volume import Volume
+from eccomamba_app.inference import choice
 from eccomamba_app.io.dicom import Series
 from eccomamba_app.measure.quantities import LEFT_VENTRICLE, end_phases
+from eccomamba_app.registry.card import Card
 from eccomamba_app.storage import write_atomically
-from eccomamba_app.volume import Volume
 
 USUAL_SYSTOLE = 0.4  # of the beat, counted from the R wave
 
@@ -52,7 +53,7 @@ class Cines:
         found = results.find(phases[0])
         if found and found.end_diastole is not None and found.end_systole is not None:
             return found.end_diastole, found.end_systole
-        from eccomamba_app.segmenter import Segmenter  # torch takes seconds to import
+        from eccomamba_app.inference.segmenter import Segmenter  # torch takes seconds to import
 
         segmenter = Segmenter.load(self._model(), "cpu")
         cavity = segmenter.card.find_label(LEFT_VENTRICLE)

@@ -8,15 +8,14 @@ from pathlib import Path
 
 from pydicom import Dataset
 
-from eccomamba_app.card import Card
-from eccomamba_app.datastore.errors import NotFoundError
-from eccomamba_app.datastore.source import Entry, LabelVersion, PreLabel, Source
-from eccomamba_app.errors import InputError
+from eccomamba_app.errors import InputError, NotFoundError
+from eccomamba_app.image.volume import Volume
 from eccomamba_app.io import dicom
 from eccomamba_app.measure.quantities import Measurement, measure_phase, measurements
+from eccomamba_app.registry.card import Card
 from eccomamba_app.server.dicom.catalogue import Catalogue
 from eccomamba_app.server.dicom.cine import Cines
-from eccomamba_app.volume import Volume
+from eccomamba_app.studies.source import Entry, LabelVersion, PreLabel, Source
 
 ENDS = {"ED": "end-diastole", "ES": "end-systole"}
 WRITTEN = Path("labels", "dicom")  # in the studies folder

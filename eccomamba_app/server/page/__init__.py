@@ -10,12 +10,12 @@ from statistics import median
 import jinja2
 from starlette.responses import FileResponse, HTMLResponse, Response
 
-from eccomamba_app.datastore import LabelVersion
-from eccomamba_app.datastore.errors import NotFoundError
-from eccomamba_app.datastore.memory import Memory
+from eccomamba_app.errors import NotFoundError
 from eccomamba_app.measure.overlay import overlay
 from eccomamba_app.server.calls import Call
 from eccomamba_app.server.service import Service
+from eccomamba_app.studies import LabelVersion
+from eccomamba_app.studies.memory import Memory
 
 ROWS = 25
 CURVE_SIZE = (600, 120)

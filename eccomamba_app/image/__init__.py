@@ -1,0 +1,1 @@
+"""Voxels on grids, and what can be done with them without knowing a model."""

@@ -1,0 +1,1 @@
+"""From a scan to its labels. Only `choice` and `suitability` load without torch."""

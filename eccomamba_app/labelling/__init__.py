@@ -1,0 +1,1 @@
+"""The rules of labelling, for any client: proposals, corrections, submissions, the queue and training."""
