@@ -1,10 +1,7 @@
-"""Write a CT data set without abdominal organs: the sample scan's pelvis, and drawn legs, necks and heads.
-
-The labelled data ends at the hips and the heart, but users' scans do not.
-"""
+"""A CT data set without organs: drawn legs, necks and heads. Users' scans go further than the labelled ones."""
 
 import json
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +9,7 @@ from scipy.ndimage import gaussian_filter
 
 from eccomamba_app import io
 from eccomamba_app.image.volume import Grid, Volume
-from eccomamba_app.storage import shipped
 
-ORGANS = ("aorta", "gallbladder", "left kidney", "right kidney", "liver", "pancreas", "spleen", "stomach")
-PELVIS_SLICES = 60  # the aorta divides above these
 SIDE, PIXEL_MM = 192, 2.0
 
 
@@ -53,22 +47,13 @@ def drawn_slice(part: str, random: np.random.Generator) -> np.ndarray:
     return gaussian_filter(hu + random.normal(0, random.uniform(8, 30), hu.shape), 0.6)
 
 
-def write(folder: Path) -> None:
-    sample = io.read_volume(shipped("sample-data") / "example_ct.nii.gz")
-    stacks = {
-        f"pelvis{start}": (sample.voxels[..., start : start + 10], sample.grid.affine)
-        for start in range(0, PELVIS_SLICES, 10)
-    }
+def write(folder: Path, organs: Sequence[str]) -> None:
     random = np.random.default_rng(0)
     for part in ("legs", "neck", "head"):
-        slices = np.stack([drawn_slice(part, random) for _ in range(12)], axis=2)
-        stacks[part] = (slices.astype(np.int16), np.diag([PIXEL_MM, PIXEL_MM, 50, 1]))
-    for name, (voxels, affine) in stacks.items():
-        grid = Grid(voxels.shape, affine)
-        io.write_volume(Volume(voxels, grid), folder / "images" / f"{name}.nii.gz")
-        io.write_volume(Volume(np.zeros(grid.shape, np.uint8), grid), folder / "masks" / f"{name}.nii.gz")
-    (folder / "dataset.json").write_text(json.dumps({"labels": dict(enumerate(ORGANS, start=1))}))
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+        voxels = np.stack([drawn_slice(part, random) for _ in range(12)], axis=2).astype(np.int16)
+        image = Volume(voxels, Grid(voxels.shape, np.diag([PIXEL_MM, PIXEL_MM, 50, 1])))
+        io.write_volume(image, folder / "images" / f"{part}.nii.gz")
+        io.write_volume(
+            image.with_voxels(np.zeros_like(voxels, np.uint8)), folder / "masks" / f"{part}.nii.gz"
+        )
+    (folder / "dataset.json").write_text(json.dumps({"labels": dict(enumerate(organs, start=1))}))

@@ -1,41 +1,86 @@
-"""Train a shipped model from scratch, and replace it in models/ if the new one is better on validation."""
+"""Train a shipped model from scratch, and put it in models/. Run it again to resume.
+
+Each stage is kept as a model of its own under ECCOMAMBA_HOME, and the next one starts from its weights.
+"""
 
 import argparse
-import subprocess
-import sys
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from eccomamba_app import Segmenter
-from eccomamba_app.datasets import open_dataset
-from eccomamba_app.devices import choose_device
+from eccomamba_app import Segmenter, process
+from eccomamba_app.cli.train import progress_bar
+from eccomamba_app.datasets import Case, open_dataset
 from eccomamba_app.inference.evaluation import Evaluation, evaluate
+from eccomamba_app.inference.segmenter import network_of
 from eccomamba_app.registry import CARD, WEIGHTS, ModelVersion, Registry
 from eccomamba_app.registry.card import Card
 from eccomamba_app.storage import home, shipped, write_atomically
+from eccomamba_app.training import Recipe, train
 from recipes import no_organs
 
-DATA = {"cardiac": "acdc", "abdomen": "btcv"}
-OPTIONS = {
-    "cardiac": "--steps 10000 --set batch=12 --set weight_decay=0.1",
-    "abdomen": "--steps 12000 --set batch=32 --set crop=176 --set warp=6 --set learning_rate=0.003 "
-    "--set weight_decay=0.1 --set extra_share=0.6",
-}
+CT = {"batch": 12, "warp": 6, "weight_decay": 0.1}
+UNSEEN = ("kits000", "hcc005")  # their phases measure how well the model does without contrast agent
 
 
-def train(name: str, data: Path) -> ModelVersion:
-    options, card = OPTIONS[name].split(), shipped("models") / name / CARD
-    if name == "abdomen":
-        from recipes import model_labelled  # only this model needs timm
+def stage(
+    card: Card,
+    number: int,
+    cases: Sequence[Case],
+    recipe: Recipe,
+    extras: Sequence[Sequence[Case]],
+    base: ModelVersion | None = None,
+) -> ModelVersion:
+    name = f"{card.name}-stage{number}"
+    if name not in Registry().all_names():
+        plan = card.model_copy(update={"name": name, "training": "", "scores": {}, "weights_sha256": ""})
+        with progress_bar() as progress:
+            print(train(plan, cases, recipe, base=base, extras=extras, progress=progress))
+    return Registry().versions(name)[-1]
 
-        labelled, empty = (home() / "cache" / folder for folder in ("model-labelled", "no-organs"))
-        if not (labelled / "dataset.json").exists():
-            model_labelled.write(data, labelled, Card.read(card), choose_device())
-        if not (empty / "dataset.json").exists():
-            no_organs.write(empty)
-        options += ["--extra", labelled, "--extra", empty]
-    command = ["train", data / DATA[name], "--card", card, "--name", f"{name}-rebuilt", *options]
-    subprocess.run([sys.executable, "-m", "eccomamba_app", *command], check=True)
-    return Registry().versions(f"{name}-rebuilt")[-1]
+
+def model_labelled(teacher: ModelVersion, scans: Path) -> list[Case]:
+    folder = home() / "cache" / f"labelled-by-{teacher.name}"
+    if not (folder / "dataset.json").exists():
+        segmenter = Segmenter.of(teacher)
+        for path in sorted(scans.glob("*.nii.gz")):
+            if not path.name.startswith(UNSEEN):
+                segmenter.segment(path).save(folder / "masks" / path.name)
+        shutil.copytree(scans, folder / "images", copy_function=shutil.copyfile, dirs_exist_ok=True)
+        (folder / "dataset.json").write_text(
+            json.dumps({"labels": dict(enumerate(teacher.card.names, start=1))})
+        )
+    return open_dataset(folder).cases
+
+
+def abdomen(card: Card, data: Path) -> tuple[ModelVersion, ModelVersion]:
+    """The model, and the last stage that has not seen the validation patients."""
+    cases, single = (open_dataset(data / name).cases for name in ("synapse", "single_organ_ct"))
+    if not (empty := home() / "cache" / "no-organs").joinpath("dataset.json").exists():
+        no_organs.write(empty, card.names)
+    drawn = open_dataset(empty).cases
+
+    first = stage(card, 1, cases, Recipe(steps=12_000, extra_share=0.1, **CT), [single, drawn])
+    extras = [model_labelled(first, data / "unlabelled_ct"), single, drawn]
+    recipe = Recipe(steps=30_000, learning_rate=3e-3, extra_share=0.3, self_label=True, seed=1, **CT)
+    second = stage(card, 2, cases, recipe, extras, first)
+    extras[0] = model_labelled(second, data / "unlabelled_ct")
+    everyone = [replace(case, split="train") for case in cases if case.split != "test"]
+    recipe = Recipe(
+        steps=9_000, crop=176, learning_rate=1.5e-3, extra_share=0.25, self_label=True, seed=2, **CT
+    )
+    return stage(card, 3, everyone, recipe, extras, second), second
+
+
+def cardiac(card: Card, data: Path) -> tuple[ModelVersion, ModelVersion]:
+    cases, late = (open_dataset(data / name).cases for name in ("acdc", "late_enhancement"))
+    model = stage(card, 1, cases, Recipe(steps=30_000, batch=12, weight_decay=0.1, extra_share=0.15), [late])
+    return model, model
+
+
+RECIPES = {"abdomen": (abdomen, ["synapse"]), "cardiac": (cardiac, ["acdc", "late_enhancement"])}
 
 
 def figures(result: Evaluation) -> dict[str, float]:
@@ -44,24 +89,25 @@ def figures(result: Evaluation) -> dict[str, float]:
     return {key: round(value, 2) for key, value in means.items() if value is not None}
 
 
-def install(name: str, new: ModelVersion, data: Path) -> None:
-    folder, dataset, model = shipped("models") / name, open_dataset(data / DATA[name]), Segmenter.of(new)
-    card, key = Card.read(folder / CARD), f"{DATA[name]} validation"
-    scores = {key: figures(evaluate(model, dataset.split("validation")))}
-    now, before = scores[key]["Dice"], card.scores.get(key, {}).get("Dice", 0)
-    if now <= before:
-        print(f"Validation Dice is {now}, against {before} for the shipped weights, which stay.")
-        return
-    scores[f"{DATA[name]} test"] = figures(evaluate(model, dataset.split("test")))
-    card = card.model_copy(update={"weights_sha256": new.card.weights_sha256, "scores": scores})
-    write_atomically(folder / WEIGHTS, new.read_weights())
+def main(name: str, data: Path) -> None:
+    folder, (recipe, sets) = shipped("models") / name, RECIPES[name]
+    card = Card.read(folder / CARD)
+    final, validated = recipe(card, data)
+    scores = {}
+    for model, split in ((validated, "validation"), (final, "test")):
+        segmenter = Segmenter(card, network_of(model))
+        for each in sets:
+            scores[f"{each} {split}"] = figures(evaluate(segmenter, open_dataset(data / each).split(split)))
+    card = card.model_copy(update={"weights_sha256": final.card.weights_sha256, "scores": scores})
+    write_atomically(folder / WEIGHTS, final.read_weights())
     write_atomically(folder / CARD, card.model_dump_json(indent=2) + "\n")
     print(f"Replaced {folder}: {scores}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=DATA)
-    parser.add_argument("data", type=Path, help="the folder that holds acdc, btcv and single_organ_ct")
+    parser.add_argument("model", choices=RECIPES)
+    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
     arguments = parser.parse_args()
-    install(arguments.model, train(arguments.model, arguments.data), arguments.data)
+    process.configure()
+    main(arguments.model, arguments.data)

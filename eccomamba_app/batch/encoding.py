@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BytesIO
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from eccomamba_app import io
-from eccomamba_app.batch.jobs import Job, sentence
+from eccomamba_app.batch.jobs import Job
 from eccomamba_app.batch.records import Record
-from eccomamba_app.errors import InputError
+from eccomamba_app.errors import sentence
 from eccomamba_app.image.volume import Volume
 from eccomamba_app.io.sources import fingerprint
-from eccomamba_app.registry.card import Card
+from eccomamba_app.registry.card import Card, Legend
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -42,10 +40,12 @@ def encode(labelled: Labelled, wanted: Sequence[str]) -> dict[str, bytes]:
             files |= dicom_files(labelled, form)
         elif form == "nrrd":
             for phase, labels in enumerate(labelled.labels):
-                files[record.file_name(".seg.nrrd", phase)] = volume_file([labels], ".seg.nrrd", card)
+                files[record.file_name(".seg.nrrd", phase)] = io.encode_labels(
+                    [labels], ".seg.nrrd", card.labels
+                )
         else:
             suffix = ".png" if form == "png" else ".nii.gz"
-            files[record.file_name(suffix)] = volume_file(labelled.labels, suffix, card)
+            files[record.file_name(suffix)] = io.encode_labels(labelled.labels, suffix, card.labels)
     record.outputs = list(files)
     for phase in record.key_phases:
         record.overlays[phase] = record.file_name(".overlay.jpg", phase)
@@ -56,18 +56,6 @@ def encode(labelled: Labelled, wanted: Sequence[str]) -> dict[str, bytes]:
 def why_no_dicom(job: Job) -> str:
     """Empty if DICOM objects can be made."""
     return sentence(job.series.unreferenced) if job.series else _NOT_DICOM
-
-
-def volume_file(phases: Sequence[Volume], suffix: str, card: Card) -> bytes:
-    if len(phases) > 1 and suffix == ".seg.nrrd":  # Slicer would take the phases for layers
-        raise InputError("A .seg.nrrd holds one phase, and this is a cine. Give a folder or a .nii.gz to -o.")
-    with TemporaryDirectory(prefix="eccomamba-") as folder:
-        path = Path(folder, f"labels{suffix}")
-        if len(phases) == 1:
-            io.write_labels(phases[0], path, card.labels)
-        else:
-            io.write_frames(phases, path)
-        return path.read_bytes()
 
 
 def dicom_files(labelled: Labelled, form: str) -> dict[str, bytes]:
@@ -90,7 +78,7 @@ def dicom_files(labelled: Labelled, form: str) -> dict[str, bytes]:
     return files
 
 
-def picture(image: Volume, labels: Volume, card: Card) -> bytes:
+def picture(image: Volume, labels: Volume, card: Legend) -> bytes:
     from eccomamba_app.measure.overlay import overlay
 
     encoded = BytesIO()

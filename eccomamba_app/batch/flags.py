@@ -9,7 +9,7 @@ from eccomamba_app import io
 from eccomamba_app.batch.records import Flag, Record
 from eccomamba_app.image.volume import Volume
 from eccomamba_app.measure.quantities import LEFT_VENTRICLE, MYOCARDIUM, measurements
-from eccomamba_app.registry.card import Card
+from eccomamba_app.registry.card import Legend
 
 if TYPE_CHECKING:
     from eccomamba_app.io.dicom import Series
@@ -31,7 +31,7 @@ _WEIGHTS = {
 }
 
 
-def scan_flags(image: Volume, axis: int, series: "Series | None", card: Card) -> list[Flag]:
+def scan_flags(image: Volume, axis: int, series: "Series | None", card: Legend) -> list[Flag]:
     """What no correction of the labels changes."""
     grid, texts = image.grid, []
     if series and series.missing:
@@ -42,7 +42,7 @@ def scan_flags(image: Volume, axis: int, series: "Series | None", card: Card) ->
     if grid.shape[axis] > 1 and grid.spacing[axis] > WIDE_STEP_MM:
         texts.append(f"The slices are {grid.spacing[axis]:.0f} mm apart, so volumes are rough.")
     flags = [Flag(kind="gaps", text=text) for text in texts]
-    if card.preprocessing.plane == "axial" and not io.states_directions(image):
+    if card.plane == "axial" and not io.states_directions(image):
         text = (
             "The header does not say where left, front and head are. "
             "If the overlay is mirrored or turned, the names are wrong."
@@ -51,7 +51,7 @@ def scan_flags(image: Volume, axis: int, series: "Series | None", card: Card) ->
     return flags
 
 
-def assess(record: Record, card: Card) -> None:
+def assess(record: Record, card: Legend) -> None:
     """Renew the measurements and the flags that follow from the record's phases."""
     record.measurements = measurements(record.phases, card, record.ends)
     kept = [flag for flag in record.flags if flag.kind in ("view", "gaps")]
@@ -64,20 +64,20 @@ def uncertainty(record: Record) -> dict[str, float]:
     worst: dict[str, float] = {}
     for phase in record.key_phases if record.uncertainty else ():
         for name, value in record.uncertainty[phase].items():
-            if phase not in record.corrected and record.phases[phase][name].voxels:
+            if not record.is_corrected(phase, name) and record.phases[phase][name].voxels:
                 worst[name] = max(value, worst.get(name, 0))
     return worst
 
 
 def doubt(record: Record) -> float:
     """Orders the report. A result that a person has corrected comes last."""
-    if set(record.key_phases) <= set(record.corrected):
+    if all(phase in record.corrected and not record.automatic.get(phase) for phase in record.key_phases):
         return 0.0
     values = list(uncertainty(record).values())
     return sum(_WEIGHTS[flag.kind] for flag in record.flags) + (float(np.mean(values)) if values else 0.0)
 
 
-def _structure_flags(record: Record, card: Card) -> Iterator[Flag]:
+def _structure_flags(record: Record, card: Legend) -> Iterator[Flag]:
     phases = [record.phases[phase] for phase in record.key_phases]
     if missing := [
         label.name for label in card.labels if not all(phase[label.name].voxels for phase in phases)

@@ -10,14 +10,13 @@ from eccomamba_app.batch.ownership import Ledger
 from eccomamba_app.batch.records import Record
 from eccomamba_app.errors import InputError
 from eccomamba_app.storage import write_atomically
-
-STATE = ".eccomamba-batch"
+from eccomamba_app.studies.files import BATCH_STATE
 
 
 class OutputFolder:
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         self.path = path.resolve()
-        self.state = self.path / STATE
+        self.state = self.path / BATCH_STATE
         self.ledger = Ledger(self.state / "written", self.path, overwrite)
         # A server may renew a record while a run goes on.
         self.lock = FileLock(self.state / "records.lock")
@@ -43,16 +42,17 @@ class OutputFolder:
     def forget(self, record: Record) -> None:
         self._record_file(record.id).unlink()
 
-    def reassign(self, record: Record, id: str, source: str) -> None:
-        """Give a result to the same scan in another place."""
+    def reassign(self, record: Record, fields: dict[str, str]) -> None:
+        """Give a result to the same scan in another file or place."""
         with self.lock:
             record = self.record(record.id) or record
-            moved = record.model_copy(update={"id": id, "source": source})
-            if self.masks_file(record).exists():
+            moved = record.model_copy(update=fields)
+            if moved.id != record.id and self.masks_file(record).exists():
                 write_atomically(self.masks_file(moved), self.masks_file(record).read_bytes())
             self.save(moved)
-            self.forget(record)
-            self.masks_file(record).unlink(missing_ok=True)
+            if moved.id != record.id:
+                self.forget(record)
+                self.masks_file(record).unlink(missing_ok=True)
 
     def masks_file(self, record: Record) -> Path:
         return self.state / "masks" / f"{record.id}-{record.labels_hash[:16]}.npz"
@@ -82,10 +82,18 @@ class OutputFolder:
                 ) from None
 
     def write_reports(self) -> None:
+        """One that somebody has edited is left alone, and named once the others are written."""
         with self.lock:
-            records = report.ordered(self.records())
+            records, edited = report.ordered(self.records()), []
             for name, render in report.WRITERS.items():
-                self.ledger.write(self.path / name, render(records).encode())
+                try:
+                    self.ledger.write(self.path / name, render(records).encode())
+                except InputError:
+                    edited.append(name)
+        if edited:
+            raise InputError(
+                f"{' and '.join(edited)} in {self.path} was edited, and is out of date. Rename it."
+            )
 
     def _record_file(self, id: str) -> Path:
         return self.state / "series" / f"{id}.json"

@@ -1,5 +1,6 @@
 """Turn the user's inputs into one job for each volume file, picture or DICOM series."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from eccomamba_app import io
-from eccomamba_app.errors import InputError
+from eccomamba_app.errors import InputError, printable
 from eccomamba_app.image.volume import Volume
 from eccomamba_app.io.sources import fingerprint, is_address, stamp_of, walk
 
@@ -70,21 +71,10 @@ def find_jobs(inputs: Sequence[str | Path], progress: Callable[[int], None] | No
     return list({job.id: job for job in jobs}.values())
 
 
-def printable(text: object) -> str:
-    """Without control characters, or the stand-ins for a file name's undecodable bytes."""
-    return "".join(letter if letter.isprintable() else " " for letter in str(text))
-
-
-def sentence(clause: str | None) -> str:
-    return f"{clause[0].upper()}{clause[1:].rstrip('.')}." if clause else ""
-
-
 def _file_job(path: Path, named: bool) -> Job:
-    status = path.stat() if path.exists() else path.lstat()  # a broken link fails when it is read
+    stamp = stamp_of(path) if os.access(path, os.R_OK) else ""  # reading it names the fault
     place = path.parent.resolve() / path.name
-    return Job(
-        fingerprint(str(place)), slug(io.stem(path)), stamp_of(status), printable(path), place, named=named
-    )
+    return Job(fingerprint(str(place)), slug(io.stem(path)), stamp, printable(path), place, named=named)
 
 
 def _series_job(series: "Series") -> Job:

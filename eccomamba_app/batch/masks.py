@@ -1,4 +1,4 @@
-"""A series' labels as runs of equal voxels: small, and far quicker to pack than with deflate alone."""
+"""A series' labels in the output folder's state."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from eccomamba_app.image.masks import from_runs, to_runs
 from eccomamba_app.image.volume import Grid, Volume
 
 
@@ -14,10 +15,7 @@ def pack(phases: Sequence[Volume]) -> tuple[bytes, str]:
     """The file's content, and a hash of the labels."""
     arrays = {"shape": np.array(phases[0].grid.shape), "affine": phases[0].grid.affine}
     for phase, labels in enumerate(phases):
-        flat = labels.voxels.ravel(order="F")
-        starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
-        arrays[f"values{phase}"] = flat[starts]
-        arrays[f"lengths{phase}"] = np.diff(starts, append=flat.size).astype(np.uint32)
+        arrays[f"values{phase}"], arrays[f"lengths{phase}"] = to_runs(labels.voxels)
     packed = BytesIO()
     np.savez(packed, **arrays)  # type: ignore[arg-type]
     return packed.getvalue(), hashlib.sha256(
@@ -33,5 +31,4 @@ def grid_of(packed: Path | BytesIO) -> Grid:
 def unpack(path: Path, phase: int) -> Volume:
     grid = grid_of(path)
     with np.load(path) as arrays:
-        flat = np.repeat(arrays[f"values{phase}"], arrays[f"lengths{phase}"])
-    return Volume(flat.reshape(grid.shape, order="F"), grid)
+        return Volume(from_runs(arrays[f"values{phase}"], arrays[f"lengths{phase}"], grid.shape), grid)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from eccomamba_app.errors import InputError
 from eccomamba_app.io.sources import fingerprint
-from eccomamba_app.storage import write_atomically
+from eccomamba_app.storage import checksum, write_atomically
 
 
 class Ledger:
@@ -48,8 +48,7 @@ class Ledger:
             mark.unlink()
 
     def _present_mark(self, path: Path) -> Path:
-        with path.open("rb") as file:
-            return self._mark(path, hashlib.file_digest(file, "sha256").hexdigest())
+        return self._mark(path, checksum(path))
 
     def _mark(self, path: Path, digest: str) -> Path:
         return self.marks / f"{fingerprint(path.relative_to(self.base).as_posix())}-{digest[:32]}"

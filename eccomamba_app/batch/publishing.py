@@ -9,11 +9,11 @@ from pathlib import Path
 
 from eccomamba_app.batch import masks, results
 from eccomamba_app.batch.folder import OutputFolder
-from eccomamba_app.batch.jobs import printable
 from eccomamba_app.batch.records import Record
 from eccomamba_app.batch.request import Request
 from eccomamba_app.batch.worker import Product
-from eccomamba_app.errors import EccoMambaError, InputError
+from eccomamba_app.errors import EccoMambaError, InputError, printable
+from eccomamba_app.image.volume import Grid
 from eccomamba_app.io.sources import fingerprint
 from eccomamba_app.storage import write_atomically
 
@@ -22,6 +22,13 @@ def signature(record: Record, request: Request) -> str:
     """A labelled series depends on its own model, and a skipped one on all that were on offer."""
     models = [(each.name, each.version) for each in request.models if record.model in (None, each.name)]
     return fingerprint(record.stamp, request.formats, models, record.model is None and request.forced)
+
+
+def restamped(record: Record, stamp: str, request: Request) -> dict[str, str]:
+    """A result that was up to date under its old stamp stays so."""
+    holds = record.signature == signature(record, request)
+    renewed = signature(record.model_copy(update={"stamp": stamp}), request)
+    return {"stamp": stamp, "signature": renewed if holds else ""}
 
 
 def card_fingerprint(record: Record, request: Request) -> str | None:
@@ -41,7 +48,8 @@ def publish(
             earlier
             and earlier.corrected
             and not folder.ledger.overwrite
-            and _same_scan(earlier, product, folder)
+            and record.status == "done"
+            and same_scan(earlier, record.contents, masks.grid_of(BytesIO(product.masks)), folder)
         ):
             # The files were only copied or touched, so a person's labels still hold.
             record = earlier.model_copy(update={"status": "done", "reason": "", "stamp": record.stamp})
@@ -86,12 +94,12 @@ def store(record: Record, folder: OutputFolder, address: str | None) -> Record:
     return record
 
 
-def _same_scan(earlier: Record, product: Product, folder: OutputFolder) -> bool:
+def same_scan(earlier: Record, contents: list[str], grid: Grid, folder: OutputFolder) -> bool:
     """A repaired header leaves the voxels as they were, but not the volumes or the sides."""
-    if earlier.contents != product.record.contents:
+    if earlier.contents != contents:
         return False
     path = folder.masks_file(earlier)
-    return not path.exists() or masks.grid_of(path).matches(masks.grid_of(BytesIO(product.masks)))
+    return not path.exists() or masks.grid_of(path).matches(grid)
 
 
 def _write(

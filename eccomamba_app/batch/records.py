@@ -44,6 +44,7 @@ class Record(BaseModel):
     trigger_ms: tuple[float, ...] | None = None
     ends: tuple[int, int] | None = None  # the end-diastolic and end-systolic phase
     corrected: list[int] = []  # phases whose labels a person has replaced
+    automatic: dict[int, list[str]] = {}  # for those phases: the structures that they left unlabelled
     uncertainty: list[dict[str, float]] = []  # for each phase
     doubtful_slices: list[int] = []
     measurements: list[Measurement] = []
@@ -57,6 +58,9 @@ class Record(BaseModel):
     @property
     def key_phases(self) -> list[int]:
         return list(dict.fromkeys(self.ends or (0,)))
+
+    def is_corrected(self, phase: int, structure: str) -> bool:
+        return phase in self.corrected and structure not in self.automatic.get(phase, ())
 
     def file_name(self, suffix: str, phase: int | None = None) -> str:
         numbered = phase is not None and len(self.phases) > 1

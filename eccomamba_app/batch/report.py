@@ -88,7 +88,9 @@ def _entry(record: Record) -> dict[str, Any]:
             | {
                 "value": round(row.value, 2),
                 "phase": None if row.phase is None else row.phase + 1,
-                "labels": _origin(record, record.key_phases if row.phase is None else [row.phase]),
+                "labels": _origin(
+                    record, row.structure, record.key_phases if row.phase is None else [row.phase]
+                ),
             }
             for row in record.measurements
         ],
@@ -105,8 +107,8 @@ def _entry(record: Record) -> dict[str, Any]:
     return entry
 
 
-def _origin(record: Record, phases: Sequence[int]) -> str:
-    corrected = [phase in record.corrected for phase in phases]
+def _origin(record: Record, structure: str, phases: Sequence[int]) -> str:
+    corrected = [record.is_corrected(phase, structure) for phase in phases]
     return "corrected" if all(corrected) else "partly corrected" if any(corrected) else "automatic"
 
 

@@ -3,7 +3,7 @@
 An index under the user's home points from content hashes to output folders. Nothing here needs torch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -15,11 +15,13 @@ from eccomamba_app.batch import encoding, flags, masks
 from eccomamba_app.batch.folder import OutputFolder
 from eccomamba_app.batch.records import Record
 from eccomamba_app.errors import InputError
+from eccomamba_app.image.masks import NamedMask
 from eccomamba_app.image.volume import Volume
 from eccomamba_app.io.sources import fingerprint
 from eccomamba_app.measure.quantities import measure_phase
-from eccomamba_app.registry.card import Card
-from eccomamba_app.storage import home, write_atomically
+from eccomamba_app.registry import Registry
+from eccomamba_app.registry.card import Legend, numbered_labels
+from eccomamba_app.storage import home, private_folder, write_atomically
 
 CORRECTED = ".corrected.seg.nrrd"
 
@@ -42,6 +44,7 @@ class Found:
 
 def register(folder: OutputFolder, record: Record) -> None:
     pointer = _Pointer(folder=folder.path, id=record.id).model_dump_json()
+    private_folder(home() / "batches")
     for digest in record.contents:
         path = _index(digest) / f"{fingerprint(pointer)}.json"
         if not path.exists():
@@ -57,38 +60,67 @@ def find(image: Volume, digest: str | None = None) -> Found | None:
     return None
 
 
-def renew(image: Volume, labels: Volume, card: Card, digest: str | None = None) -> str | None:
-    """Measure corrected labels for every batch that gave this scan to this model, and say so.
+def may_have(content: str) -> bool:
+    """Whether any batch has seen voxels whose hash begins `content`."""
+    return _index(content.partition("-")[0]).is_dir()
+
+
+def renew(
+    image: Volume, labels: Volume, legend: Legend, known: Collection[str], digest: str | None = None
+) -> str | None:
+    """Measure the `known` structures of a corrected label for every batch that has them, and say so.
 
     The automatic outputs stay as they are. End-diastole and end-systole keep their phases.
     """
-    renewed = []
-    for folder, found, phase, _ in _matches(image, digest or io.content_hash(image)):
+    renewed, problems = [], []
+    for folder, found, phase, automatic in _matches(image, digest or io.content_hash(image)):
         try:
             with folder.lock:
                 record = folder.record(found.id)  # as it is now that nothing else can change it
-                if record and record.contents == found.contents and record.model == card.name:
-                    _correct(folder, record, phase, image, labels, card)
-                    renewed.append(folder.path.name)
-        except OSError as error:
-            raise InputError(f"Cannot renew the measurements in {folder.path}: {error.strerror}.") from error
+                if record and record.contents == found.contents:
+                    renewed += [folder.path.name] * _correct(
+                        folder, record, phase, image, automatic, labels, legend, known
+                    )
+        except (OSError, InputError) as error:  # one folder holds up no other
+            cause = error.strerror if isinstance(error, OSError) else error
+            problems.append(f"Cannot renew the measurements in {folder.path}: {cause}")
+    if problems:
+        raise InputError(" ".join(problems))
     return f"Renewed the measurements in the batch folder {', '.join(renewed)}." if renewed else None
 
 
 def _correct(
-    folder: OutputFolder, record: Record, phase: int, image: Volume, labels: Volume, card: Card
-) -> None:
-    name = record.file_name(CORRECTED, phase)
-    files = {name: encoding.volume_file([labels], ".seg.nrrd", card)}
+    folder: OutputFolder,
+    record: Record,
+    phase: int,
+    image: Volume,
+    automatic: Volume,
+    labels: Volume,
+    legend: Legend,
+    known: Collection[str],
+) -> bool:
+    measured = tuple(record.phases[phase])
+    spelling = {label.name: name for name in measured if (label := legend.find_label(name))}
+    kept = [name for name in measured if name not in map(spelling.get, known)]
+    if len(kept) == len(measured):
+        return False
+    mask = NamedMask(labels.voxels, legend.names).renamed(lambda name: spelling.get(name, name))
+    mask = mask.over(NamedMask(automatic.voxels, measured), kept)
+    names = tuple(dict.fromkeys([*measured, *mask.filled]))
+    legend = legend.model_copy(update={"labels": numbered_labels(names, [legend, *Registry().cards()])})
+    labels, name = image.with_voxels(mask.numbered(names)), record.file_name(CORRECTED, phase)
+    files = {name: io.encode_labels([labels], ".seg.nrrd", legend.labels)}
     if phase in record.overlays:
-        files[record.overlays[phase]] = encoding.picture(image, labels, card)
+        files[record.overlays[phase]] = encoding.picture(image, labels, legend)
     folder.write_files(record, files)
     record.outputs = list(dict.fromkeys([*record.outputs, name]))
-    record.corrected = sorted({*record.corrected, phase})
-    record.phases[phase] = measure_phase(image, labels, card)
-    flags.assess(record, card)
+    record.corrected, record.automatic[phase] = sorted({*record.corrected, phase}), kept
+    structures = measure_phase(image, labels, legend)
+    record.phases[phase] = {name: structures[name] for name in measured}
+    flags.assess(record, legend.model_copy(update={"labels": legend.labels[: len(measured)]}))
     folder.save(record)
     folder.write_reports()
+    return True
 
 
 def _matches(image: Volume, digest: str) -> Iterator[tuple[OutputFolder, Record, int, Volume]]:

@@ -19,6 +19,7 @@ from eccomamba_app.batch.request import Request
 from eccomamba_app.batch.worker import Product, Worker
 from eccomamba_app.errors import InputError
 from eccomamba_app.io.sources import is_address
+from eccomamba_app.storage import private_folder
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def label_all(
     folder = OutputFolder(output, overwrite)
     with _alone_in(folder):
         folder.check_reports()
-        jobs = placing.place(jobs, folder)
+        jobs = placing.place(jobs, folder, request)
         inputs = {job.path for job in jobs}
         finished = {job.id: record for job in jobs if (record := _finished(job, folder, request))}
         waiting = [job for job in jobs if job.id not in finished]
@@ -74,7 +75,7 @@ def label_all(
 
 @contextmanager
 def _alone_in(folder: OutputFolder) -> Iterator[None]:
-    folder.state.mkdir(parents=True, exist_ok=True)
+    private_folder(folder.state)
     try:
         held = FileLock(folder.state / "run.lock").acquire(timeout=0)
     except Timeout as error:

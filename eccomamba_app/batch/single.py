@@ -84,7 +84,7 @@ def label_one(
     if suffix == ".dcm":
         content, *_ = encoding.dicom_files(labelled, (*request.formats, "seg")[0]).values()
     else:
-        content = encoding.volume_file(labelled.labels, suffix, labelled.card)
+        content = io.encode_labels(labelled.labels, suffix, labelled.card.labels)
     ledger.write(target, content)
     if job.series and job.series.tilt_degrees and _FORMATS[suffix] == ("nifti",):
         labelled.record.reason = encoding.TILTED

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from eccomamba_app import io
 from eccomamba_app.batch import encoding, flags, masks
-from eccomamba_app.batch.jobs import Job, printable
+from eccomamba_app.batch.jobs import Job
 from eccomamba_app.batch.records import Flag, Record, Status
 from eccomamba_app.batch.request import Request
-from eccomamba_app.errors import EccoMambaError, InputError, ModelError, UnsuitableScanError
+from eccomamba_app.errors import EccoMambaError, InputError, ModelError, UnsuitableScanError, printable
 from eccomamba_app.image.volume import Volume
 from eccomamba_app.inference import choice
 from eccomamba_app.measure.quantities import LEFT_VENTRICLE, end_phases, measure_phase
@@ -68,9 +68,11 @@ class Worker:
     def label(self, job: Job) -> encoding.Labelled:
         if job.series:
             # The likely model loads while the pixels are read.
-            self._network.submit(self._segmenter, choice.check_series(job.series, self.request))
+            self._network.submit(
+                self._segmenter, choice.check_series(job.series, self.request.cards, self.request.forced)
+            )
         images = job.read()
-        card = choice.choose(images[0], job.is_picture, self.request)
+        card = choice.choose(images[0], job.is_picture, self.request.cards, self.request.forced)
         record = start_record(job, "done")
         first = self._network.submit(self._segment, card, images[0])
         record.contents = [io.content_hash(image) for image in images]

@@ -3,6 +3,7 @@
 import platform
 import tempfile
 from importlib import metadata
+from importlib.util import find_spec
 
 import typer
 
@@ -18,6 +19,7 @@ def doctor(device: Device = None) -> None:
     from eccomamba_app.inference.segmenter import Segmenter
     from eccomamba_app.network import selective_scan
     from eccomamba_app.registry import Registry
+    from eccomamba_app.server import launch
     from eccomamba_app.storage import home
 
     chosen, faults = choose_device(device), []
@@ -40,6 +42,12 @@ def doctor(device: Device = None) -> None:
         faults.append(
             ("Data folder", f"{home()}: {error.strerror}. Set ECCOMAMBA_HOME to a writable folder.")
         )
+    if find_spec("monailabel"):
+        try:
+            launch.load()
+            rows.append(("Server", "loads"))
+        except EccoMambaError as error:
+            faults.append(("Server", str(error)))
     for name in Registry().names():
         try:
             segmenter = Segmenter.load(name, chosen)

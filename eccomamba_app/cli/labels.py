@@ -1,14 +1,18 @@
 """`eccomamba labels`."""
 
 import getpass
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from eccomamba_app.cli.shared import print_table
+from eccomamba_app.errors import InputError, printable
+
 if TYPE_CHECKING:
-    from eccomamba_app.studies import Datastore
+    from eccomamba_app.studies import store
 
 app = typer.Typer(help="The labels that were submitted to the server.", no_args_is_help=True)
 
@@ -25,33 +29,55 @@ class Layout(StrEnum):
 @app.command("list")
 def list_versions(case: Annotated[str | None, typer.Argument()] = None, studies: Studies = None) -> None:
     """List every version of every label, or of one case's."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from eccomamba_app.studies.history import current
 
-    table = Table(box=None)
-    for heading in ("case", "version", "time (UTC)", "sender", "began from", "absent", "unlabelled"):
-        table.add_column(heading, overflow="fold")
-    for each in _open(studies).history(case):
+    opened, rows = _open(studies), []
+    list(opened.follow_changes())
+    waiting = {each.uid for rivals in opened.rivals().values() for each in rivals}
+    for each in opened.history.versions(case):
         start = f"{each.model} {each.began_from}" if each.began_from else ""
         start = f"label version {each.restored_from}" if each.restored_from else start
-        facts = (each.case, str(each.number), f"{each.time:%Y-%m-%d %H:%M}", each.sender, start)
-        table.add_row(
-            *(Text(_printable(cell)) for cell in (*facts, ", ".join(each.absent), ", ".join(each.unlabelled)))
+        state = (
+            "waits for review"
+            if each.uid in waiting
+            else "current" * (each is current(opened.history.versions(each.case), each.content))
         )
-    console = Console()
-    Console(width=None if console.is_terminal else 1000).print(
-        table if table.rows else "There is no such label."
-    )
+        facts = (each.case, each.number, f"{each.time:%Y-%m-%d %H:%M}", each.sender, state, start)
+        rows.append([*map(printable, (*facts, ", ".join(each.absent), ", ".join(each.unlabelled)))])
+    if rows:
+        print_table(
+            ("case", "version", "time (UTC)", "sender", "state", "began from", "absent", "unlabelled"), rows
+        )
+    else:
+        typer.echo("There is no such label.")
 
 
 @app.command()
 def restore(case: str, version: int, studies: Studies = None) -> None:
-    """Make an earlier version the latest. Later versions are kept too."""
-    store = _open(studies)
-    restored = store.restore(case, version, getpass.getuser())
-    store.mirror(case)
+    """Make an earlier version the current one. Later versions are kept too."""
+    from eccomamba_app.registry import Registry
+    from eccomamba_app.studies.label_files import mirror
+    from eccomamba_app.studies.structures import Structures
+
+    opened = _open(studies)
+    restored = opened.restore(case, version, getpass.getuser())
+    mirror(opened, restored.case, Structures(opened.history, Registry().cards()).canonical)
     typer.echo(f"Version {version} is the latest again, as version {restored.number}.")
+
+
+@app.command()
+def remove(case: str, studies: Studies = None) -> None:
+    """Delete every label of a case, and our copies of its scan, for good."""
+    from eccomamba_app.studies.removal import remove_case
+
+    opened = _open(studies)
+    if sys.stdin.isatty():
+        typer.confirm(f"Delete every label of '{case}'? This cannot be undone.", abort=True)
+    count, left = remove_case(opened, case)
+    typer.echo(f"Deleted {count} label versions of '{case}'.")
+    for path in left:
+        typer.echo(f"Your own file stays: {path}")
+    typer.echo("Exports, batch folders, trained models and what was stored in a PACS are not changed.")
 
 
 @app.command()
@@ -65,35 +91,26 @@ def export(
         typer.Option("--partial", help="Also cases with unlabelled structures, which become background."),
     ] = False,
 ) -> None:
-    """Write each case's latest label and its scan as a Decathlon or nnU-Net data set."""
-    from eccomamba_app.errors import InputError
-    from eccomamba_app.registry import Registry
-    from eccomamba_app.studies import export as exporting
-    from eccomamba_app.studies.labelled import submitted_cases
+    """Write each case's current label and its scan as a Decathlon or nnU-Net data set."""
+    from eccomamba_app.datasets import open_dataset
+    from eccomamba_app.datasets.export import export
 
-    cases = submitted_cases(_open(studies), model)
-    if len(models := sorted({str(case.model) for case in cases})) > 1:
-        raise InputError(f"There are labels for {' and '.join(models)}. Choose one with --model.")
-    chosen = [case for case in cases if partial or exporting.is_complete(case)]
-    left = f" Left out {len(cases) - len(chosen)} with unlabelled structures; --partial includes them."
-    left = left if len(chosen) < len(cases) else ""
-    if not chosen:
-        raise InputError(f"There is no label to export.{left}")
-    exporting.export(chosen, Registry().serving(models[0]).card, out, layout.value)
-    typer.echo(f"Wrote {len(chosen)} of {len(cases)} labelled cases to {out}.{left}")
+    written = export(open_dataset(_folder(studies)), out, layout.value, model, partial)
+    total = len(written.cases) + len(written.left_out)
+    typer.echo(f"Wrote {len(written.cases)} of {total} labelled cases to {out}. {written.omissions}".strip())
 
 
-def _open(studies: str | None) -> "Datastore":
-    from eccomamba_app.errors import InputError
-    from eccomamba_app.studies.location import folder_of
-    from eccomamba_app.studies.store import INDEX, STATE, Datastore
+def _folder(studies: str | None) -> Path:
+    from eccomamba_app.studies.store import STATE, folder_of
 
-    if not ((folder := folder_of(studies)) / STATE / INDEX).is_file():
+    if not ((folder := folder_of(studies)) / STATE).is_dir():
         raise InputError(
             f"No server has run on {folder}. Give --studies as you gave it to `eccomamba serve`."
         )
-    return Datastore(folder)
+    return folder
 
 
-def _printable(text: str) -> str:
-    return "".join(sign if sign.isprintable() else "?" for sign in text)
+def _open(studies: str | None) -> "store.Studies":
+    from eccomamba_app.studies.opening import open_studies
+
+    return open_studies(_folder(studies))

@@ -17,7 +17,7 @@ def serve(
     model: Annotated[
         list[str] | None, Option(help="Serve this model; repeat for several. Default: all.")
     ] = None,
-    host: Annotated[str, Option(help="Any address but loopback needs users.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="Any address but loopback needs users and TLS.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     device: Annotated[
         str | None, Option(help="cpu, cuda or cuda:N. Default: CUDA where there is one.")
@@ -27,6 +27,9 @@ def serve(
     require_login: Annotated[
         bool, Option("--require-login", help="Admit only users on loopback too, as behind a proxy.")
     ] = False,
+    plain_http: Annotated[
+        bool, Option("--plain-http", help="Serve other computers without TLS, on a network that you trust.")
+    ] = False,
 ) -> None:
     """Start the MONAI Label server for 3D Slicer."""
     from eccomamba_app.server import launch
@@ -35,8 +38,12 @@ def serve(
         typer.echo(f"Serving at {address}")
         whose = "Each user pastes their personal address" if login else "Paste this address"
         typer.echo(f"{whose} into Slicer's MONAI Label module, or into a browser for the status page.")
-        if login and not tls and not require_login:
-            typer.echo("Without --tls, scans and personal addresses cross the network unencrypted.", err=True)
+        if tls and not launch.is_publicly_trusted(tls, tls_key):
+            typer.echo(
+                "Slicer on another computer cannot download scans until it trusts this certificate. "
+                "docs/deployment.md has the steps, under TLS.",
+                err=True,
+            )
 
     launch.serve(
         studies,
@@ -47,5 +54,6 @@ def serve(
         certificate=tls,
         key=tls_key,
         require_login=require_login,
+        plain_http=plain_http,
         ready=ready,
     )

@@ -67,8 +67,11 @@ def train(
     except ValidationError as error:
         raise InputError(f"Correct the settings: {explain(error)}.") from error
 
+    dataset = dataset.for_model(plan)
+    if dataset.left_out:
+        typer.echo(dataset.omissions, err=True)
     extras = [open_dataset(folder).cases for folder in extra or []]
-    with _progress_bar() as progress:
+    with progress_bar() as progress:
         outcome = training.train(
             plan, dataset.cases, recipe, base=base, extras=extras, progress=progress, device=device
         )
@@ -107,7 +110,7 @@ def _configured(
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Callable[["Progress"], None]]:
+def progress_bar() -> Iterator[Callable[["Progress"], None]]:
     from rich import progress
     from rich.console import Console
 

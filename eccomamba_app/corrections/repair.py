@@ -22,6 +22,7 @@ from eccomamba_app.corrections.patch import (
 )
 from eccomamba_app.corrections.planes import Planes, Window
 from eccomamba_app.devices import sharing_cores
+from eccomamba_app.errors import stop_if_abandoned
 from eccomamba_app.inference.slices import NEIGHBOUR_LIMIT_MM
 
 REACH = 36  # of the corrector's pixels from the hint, within a slice
@@ -148,6 +149,7 @@ class Repair:
         return Patch(planes.image(index, window), mask(index), label, costs, beside=beside)
 
     def _apply(self, patch: Patch, index: int, window: Window, reach: np.ndarray) -> Neighbour:
+        stop_if_abandoned()
         crop, label = self._crop(self.draft.mask, index, window), patch.label
         encoded = patch.encode()
         with torch.inference_mode(), sharing_cores():

@@ -1,6 +1,6 @@
 """One user's corrections of one scan."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,10 +12,14 @@ from eccomamba_app.corrections.network import Corrector, shipped_corrector
 from eccomamba_app.corrections.planes import Planes
 from eccomamba_app.corrections.repair import Click, Repair
 from eccomamba_app.errors import InputError
+from eccomamba_app.image import masks
 from eccomamba_app.image.volume import Volume
 from eccomamba_app.inference.segmenter import Box, Segmenter
 from eccomamba_app.inference.slices import SliceStack
 from eccomamba_app.inference.suitability import check_suitable
+from eccomamba_app.measure.overlap import bounds
+
+DRAWN_SLICES = 5  # a new structure in more slices than this was imported, not drawn
 
 Points = Iterable[Sequence[int]]
 
@@ -40,7 +44,13 @@ class Session:
         mask: np.ndarray | None = None,
         *,
         corrector: Corrector | None = None,
+        protected: np.ndarray | None = None,
+        proposal: Callable[[], np.ndarray] | None = None,
     ) -> None:
+        """`protected` continues an earlier session's. A structure that the mask lacks is taken from the
+        `proposal` when it is first clicked.
+        """
+        self._proposal = proposal
         self.segmenter = segmenter
         self.image = image
         if mask is None:
@@ -53,13 +63,18 @@ class Session:
         self._stack = SliceStack(image, segmenter.card.preprocessing)
         self._planes = Planes(segmenter, self._stack, self._stack.axis)
         self._steps: list[_Step] = []
-        self._pinned = np.zeros_like(self._mask, bool)  # by hand edits and strokes
+        self._pinned = np.zeros_like(self._mask, bool) if protected is None else protected.copy(order="F")
         # label -> slice fixed by hand -> the slice before that, or None once the fix has been carried on
         self._fixes: dict[int, dict[int, np.ndarray | None]] = {}
 
     @property
     def mask(self) -> np.ndarray:
         return self._mask
+
+    @property
+    def protected(self) -> np.ndarray:
+        """The voxels that were edited by hand or scribbled on."""
+        return self._pinned
 
     def clicks(self, points: Mapping[int, Points]) -> np.ndarray:
         """Repair the mask in 3D. `points` holds all current clicks by label id; 0 is the background.
@@ -102,6 +117,16 @@ class Session:
         if k is None or k not in range(self.image.grid.shape[2]):
             raise InputError("There is no click to work from. Click inside the structure.")
         return int(k)
+
+    def grow(self, label: int, points: Points) -> np.ndarray:
+        """Like `slice`, but only empty voxels change, and the clicks cannot be taken back."""
+        label, draft = checks.label(label, self.segmenter.card), Draft(self._mask)
+        repair = Repair(
+            self._corrector, self._k_planes, draft, self._pinned | (self._mask > 0), (), alone=True
+        )
+        for point in points:
+            repair.click(Click(checks.point(point, self.image.grid), label, flat=True))
+        return self._commit(draft, [*self._steps, _Step(None, draft.take_edits())])
 
     def refine(
         self,
@@ -159,18 +184,12 @@ class Session:
         fixes = {label: dict(slices) for label, slices in self._fixes.items()}
         differs = planes.stack((edited != self._mask) & (marks == 0))
         whole: Box = (slice(0, planes.shape[0]), slice(0, planes.shape[1]))
-        deleted: dict[int, bool] = {0: False}
+        drawn = planes.stack(hand_edits(self._mask, edited))
         for index in np.flatnonzero(differs.any(axis=(1, 2))).tolist():
             start, old, new = (planes.stack(mask)[index] for mask in (self._start, self._mask, edited))
             draft.write(planes, index, whole, differs[index], new)
-            # Slicer updates one segment a reply, so voxels that it took from another can come back.
-            by_hand = differs[index] & ~((new == start) & (new > 0) & (old > 0))
-            # Deleting a whole segment means "start again", not "it is nowhere".
-            for label in np.unique(old[by_hand]).tolist():
-                if label not in deleted:
-                    deleted[label] = not (edited == label).any()
-                if deleted[label]:
-                    by_hand &= (old != label) | (new > 0)
+            # A client may not have shown that a correction took voxels from another structure.
+            by_hand = differs[index] & drawn[index] & ~((new == start) & (new > 0) & (old > 0))
             planes.stack(pinned)[index] |= by_hand
             before = old.copy()
             for label in set(np.union1d(old[by_hand], new[by_hand]).tolist()) - {0}:
@@ -193,6 +212,13 @@ class Session:
             if step.click in removed:
                 continue
             if click := step.click:
+                if (
+                    self._proposal
+                    and click.label
+                    and not click.flat
+                    and not (draft.mask == click.label).any()
+                ):
+                    self._adopt(draft, click, self._proposal() == click.label)
                 planes = self._k_planes if click.flat else self._planes
                 Repair(self._corrector, planes, draft, self._pinned, self._clicks(steps), click.flat).click(
                     click
@@ -201,6 +227,14 @@ class Session:
                 draft.redo(step.edits)
             steps.append(_Step(step.click, draft.take_edits()))
         return self._commit(draft, steps)
+
+    def _adopt(self, draft: Draft, click: Click, structure: np.ndarray) -> None:
+        box, planes = bounds(structure), self._planes
+        if box and all(side.start <= index < side.stop for side, index in zip(box, click.point, strict=True)):
+            free = planes.stack(structure & (draft.mask == 0) & ~self._pinned)
+            whole: Box = (slice(0, planes.shape[0]), slice(0, planes.shape[1]))
+            for index in np.flatnonzero(free.any(axis=(1, 2))).tolist():
+                draft.write(planes, index, whole, free[index], click.label)
 
     def _commit(self, draft: Draft, steps: list[_Step]) -> np.ndarray:
         draft.mask.flags.writeable = False
@@ -214,3 +248,15 @@ class Session:
     @staticmethod
     def _clicks(steps: list[_Step]) -> list[Click]:
         return [step.click for step in steps if step.click]
+
+
+def hand_edits(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Where a user changed a mask. Deleting a whole structure means "start again", not "it is nowhere"."""
+    edits, before, after = old != new, set(masks.values_in(old)), set(masks.values_in(new))
+    for value in before - after:
+        edits &= (old != value) | (new > 0)
+    for value in after - before:
+        arrived = new == value
+        if min(arrived.any(axis=others).sum() for others in ((0, 1), (0, 2), (1, 2))) > DRAWN_SLICES:
+            edits &= ~arrived
+    return edits

@@ -8,7 +8,7 @@ from eccomamba_app import io
 from eccomamba_app.datasets.cases import Case
 from eccomamba_app.errors import InputError
 from eccomamba_app.image.volume import Grid, Volume
-from eccomamba_app.registry.card import Card
+from eccomamba_app.registry.card import Label, Legend
 
 
 @dataclass(frozen=True)
@@ -19,93 +19,39 @@ class Labelled:
     picture: bool = False  # from a PNG or JPEG whose pixel size or HU are not stated
 
 
-def load_case(case: Case, card: Card) -> Labelled:
+def load_case(case: Case, card: Legend) -> Labelled:
     image = io.read_volume(case.image)
-    segments = io.read_segments(case.label)
-    if segments is None:
-        stored = io.read_labels(case.label)
-        grid = stored.grid
-        ids = _match(case, card, set(case.names.values()))
-        labels = _renumber(case, stored.voxels, ids)
-    else:
-        grid, masks = segments
-        ids = _match(case, card, set(masks))
-        labels = np.zeros(grid.shape, np.uint8, order="F")
-        for name in filter(ids.__contains__, masks):
-            labels[masks[name]] = ids[name]
-    if not grid.matches(image.grid):
-        placed = _placed(labels, grid, image.grid, may_be_cropped=segments is not None)
-        if placed is None:
-            raise InputError(
-                f"The label {case.label} ({grid}) is not on the grid of {case.image} ({image.grid}). "
-                "Export the label with the image as its reference volume."
-            )
-        labels = placed
+    advice = 'Name each in dataset.json, as in {"labels": {"1": "liver", "2": "spleen"}}.'
+    try:
+        mask = io.read_named(case.label, image, case.names, advice)
+    except InputError as error:
+        raise InputError(f"{case.label}: {error}") from error
+    matched = _match(case, card, set(mask.names) - {""})
+    labels = mask.renamed(lambda name: matched[name].name if name in matched else "").numbered(card.names)
     picture = io.is_picture(case.image)
     if picture:
         image = _as_scan(case, card, image)
-    known = frozenset(ids[name] for name in ids if case.known is None or name in case.known)
+    known = frozenset(matched[name].id for name in matched if case.known is None or name in case.known)
     stated = case.spacing_mm is not None and case.hu_range is not None
     return Labelled(image, image.with_voxels(labels), known, picture and not stated)
 
 
-def _placed(labels: np.ndarray, grid: Grid, target: Grid, may_be_cropped: bool) -> np.ndarray | None:
-    """The labels in the target's storage order, if they lie on its voxels.
-
-    Slicer reverses the slices of a left-handed scan, and may crop a .seg.nrrd to its segments.
-    """
-    to_target = np.rint(np.linalg.solve(target.affine, grid.affine)).astype(int)
-    turn = to_target[:3, :3]
-    if not np.array_equal(turn @ turn.T, np.eye(3)) or not grid.matches(
-        Grid(grid.shape, target.affine @ to_target)
-    ):
-        return None
-    backwards = turn.sum(axis=1) < 0
-    labels = np.flip(labels.transpose(np.abs(turn).argmax(axis=1)), tuple(np.flatnonzero(backwards)))
-    before = to_target[:3, 3] - backwards * (np.array(labels.shape) - 1)
-    margins = np.column_stack([before, target.shape - before - labels.shape])
-    if margins.min() < 0 or (margins.any() and not may_be_cropped):
-        return None
-    return np.asfortranarray(np.pad(labels, margins))
-
-
-def _match(case: Case, card: Card, stored: set[str]) -> dict[str, int]:
-    """The card's id for each of the case's names that has one."""
+def _match(case: Case, card: Legend, stored: set[str]) -> dict[str, Label]:
+    """The card's label for each of the case's names that has one."""
     names = stored | (case.known or set())
-    ids = {name: label.id for name in names if (label := card.find_label(name))}
-    if not ids and case.unnamed and len(card.labels) == 1:
-        ids = dict.fromkeys(names, 1)
-    if not ids:
+    matched = {name: label for name in names if (label := card.find_label(name))}
+    if not matched and case.unnamed and len(card.labels) == 1:
+        matched = dict.fromkeys(names, card.labels[0])
+    if not matched:
         raise InputError(
             f"None of the labels of {case.label} ({', '.join(sorted(names))}) is one of model {card.name}'s "
             f"({', '.join(label.name for label in card.labels)}). Name them so in dataset.json, "
             "or train a new model with --preset and --name."
         )
-    return ids
+    return matched
 
 
-def _renumber(case: Case, voxels: np.ndarray, ids: dict[str, int]) -> np.ndarray:
-    black_and_white = io.is_picture(case.label) and 255 in case.names and len(set(case.names.values())) == 1
-    if black_and_white and voxels.max() > 250:  # JPEG and resizing leave grey along the outline
-        voxels = np.where(voxels > 127, 255, 0)
-    top = max(case.names, default=0)
-    unnamed = 256
-    table = np.full(top + 3, unnamed, np.uint16)  # the two spare entries catch values out of range
-    table[0] = 0
-    for value, name in case.names.items():
-        table[value] = ids.get(name, 0)
-    in_range = voxels.min() >= 0 and voxels.max() <= top
-    labels = table[voxels if in_range else np.clip(voxels.astype(np.int64), -1, top + 1)]
-    if labels.max() == unnamed:
-        values = ", ".join(map(str, np.unique(voxels[labels == unnamed])[:8]))
-        raise InputError(
-            f"{case.label} holds values that have no name ({values}). "
-            'Name each in dataset.json, as in {"labels": {"1": "liver", "2": "spleen"}}.'
-        )
-    return labels.astype(np.uint8)
-
-
-def _as_scan(case: Case, card: Card, image: Volume) -> Volume:
+def _as_scan(case: Case, card: Legend, image: Volume) -> Volume:
     """A picture as radiologists view an axial slice: anterior at the top, the patient's left on the right."""
     voxels = image.voxels
     if card.modality != "photo" and voxels.ndim == 4:

@@ -3,7 +3,6 @@
 import numpy as np
 
 from eccomamba_app.image.volume import Grid
-from eccomamba_app.registry.card import Preprocessing
 
 # Slices run to the head, rows to the back and columns to the patient's left. The slight tilts
 # break ties, so that every storage order of an oblique or coronal stack gives the same slices.
@@ -21,14 +20,25 @@ def slice_axis(grid: Grid, plane: str) -> int:
     return min(map(int, np.flatnonzero(thick)), key=lambda axis: (grid.shape[axis], -axial[axis]))
 
 
-def layout(grid: Grid, axis: int, preprocessing: Preprocessing) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def layout(
+    grid: Grid, axis: int, flip_rows: bool = False, flip_columns: bool = False, transpose: bool = False
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The index axes that serve as slices, rows and columns, and which of the three run backwards."""
+    return _layout(grid, axis, _ROW_WAY * (-1) ** flip_rows, _COLUMN_WAY * (-1) ** flip_columns, transpose)
+
+
+def viewing_layout(grid: Grid, axis: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Like `layout`, as radiologists view the nearest of the sagittal, coronal and axial planes."""
+    views = ((-_SLICE_WAY, _ROW_WAY), (-_SLICE_WAY, _COLUMN_WAY), (_ROW_WAY, _COLUMN_WAY))
+    order, flipped = _layout(grid, axis, *views[np.abs(grid.directions[:, axis]).argmax()])
+    return order, tuple(place for place in flipped if place)
+
+
+def _layout(
+    grid: Grid, axis: int, down: np.ndarray, across: np.ndarray, transpose: bool = False
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     ways = grid.directions.T
-    columns, rows = sorted({0, 1, 2} - {axis}, key=lambda other: abs(ways[other] @ _ROW_WAY))
-    backwards = {
-        axis: ways[axis] @ _SLICE_WAY < 0,
-        rows: (ways[rows] @ _ROW_WAY < 0) != preprocessing.flip_rows,
-        columns: (ways[columns] @ _COLUMN_WAY < 0) != preprocessing.flip_columns,
-    }
-    order = (axis, columns, rows) if preprocessing.transpose else (axis, rows, columns)
-    return order, tuple(place for place, source in enumerate(order) if backwards[source])
+    columns, rows = sorted({0, 1, 2} - {axis}, key=lambda other: abs(ways[other] @ down))
+    wanted = {axis: _SLICE_WAY, rows: down, columns: across}
+    order = (axis, columns, rows) if transpose else (axis, rows, columns)
+    return order, tuple(place for place, source in enumerate(order) if ways[source] @ wanted[source] < 0)

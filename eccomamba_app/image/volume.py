@@ -38,6 +38,10 @@ class Grid:
     def voxel_mm3(self) -> float:
         return abs(float(np.linalg.det(self.affine[:3, :3])))
 
+    @property
+    def is_sheared(self) -> bool:
+        return not np.allclose(self.directions.T @ self.directions, np.eye(3), atol=1e-4)
+
     def to_patient(self, indices: np.ndarray) -> np.ndarray:
         return np.asarray(indices) @ self.affine[:3, :3].T + self.affine[:3, 3]
 

@@ -1,16 +1,14 @@
 """Which model fits a scan. Each refusal is an UnsuitableScanError that gives the reason."""
 
-import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from eccomamba_app.batch.jobs import sentence
-from eccomamba_app.batch.request import Request
-from eccomamba_app.errors import InputError, UnsuitableScanError
+from eccomamba_app.errors import InputError, UnsuitableScanError, sentence
 from eccomamba_app.image.orientation import slice_axis
-from eccomamba_app.image.volume import Grid, Volume
-from eccomamba_app.inference.suitability import looks_like_ct
+from eccomamba_app.image.volume import Volume
+from eccomamba_app.inference.suitability import check_suitable, looks_like_ct
 from eccomamba_app.measure.quantities import LEFT_VENTRICLE
 from eccomamba_app.registry.card import Card
 
@@ -19,50 +17,70 @@ if TYPE_CHECKING:
 
 HEAD_CM2 = 300.0  # an adult's head is smaller in every axial section, and an adult's trunk larger
 HEAD_LENGTH_MM = 300.0  # a longer "head" series is a trauma scan that kept its first protocol's name
-APEX = np.array([-0.66, 0.6, -0.45])  # where a typical left ventricle points, in RAS
 ROUND = 1.6  # the most that a short-axis cavity is longer than wide
 
 
-def _words(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z])(?:{pattern})(?![a-z])", re.IGNORECASE)
-
-
-_HEAD = _words("head|brain|skull|sinus(?:es)?|orbits?")
-_SHORT_AXIS = _words("sax?|short.?axis")
-_LONG_AXIS = _words("[234].?ch(?:amber|v)?|(?:two|three|four).?chamber|lax|[hv]la|[lr]vot|long.?axis")
-_CINE = _words("cine|b?ssfp|fiesta|trufi|b.?[tf]fe")
-_OTHER_CONTRAST = _words("lge|psir|mde|perf(?:usion)?|(?:sh)?molli|t[12].?map|tag(?:ging|ged)?|flow")
+_HEAD = "head|brain|skull|sinus(?:es)?|orbits?"
 _FORCE = "Name a model with --model to label it anyway."
 
 
-def check_series(series: "Series", request: Request) -> Card:
+def fitting(image: Volume, cards: Sequence[Card], preferred: str | None = None) -> Card:
+    """The first model that takes the scan. The registry lists the shipped ones first."""
+    problems = []
+    for card in sorted(cards, key=lambda card: card.name != preferred):
+        if not (problem := problem_with(image, card)):
+            return card
+        problems.append(problem)
+    raise UnsuitableScanError(" ".join(["No model here fits this scan.", *dict.fromkeys(problems)]))
+
+
+def problem_with(image: Volume, card: Card) -> str | None:
+    try:
+        check_suitable(image, card)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def check_series(series: "Series", cards: Sequence[Card], forced: bool) -> Card:
     """The model that the headers call for. What they rule out is refused before any pixels are read."""
+    from eccomamba_app.io.dicom import views  # slow to import
+
     short = series.reason is not None or series.grid.shape[2] * series.grid.spacing[2] < HEAD_LENGTH_MM
-    headed = series.modality == "CT" and _HEAD.search(series.body_part or series.description) and short
-    if headed and not request.forced:
+    headed = (
+        series.modality == "CT"
+        and views.words(_HEAD).search(series.body_part or series.description)
+        and short
+    )
+    if headed and not forced:
         raise UnsuitableScanError(
             f"It is a head CT, and no model is for the head. {sentence(series.reason)}".strip()
         )
     if series.reason:
         raise (InputError if series.damaged else UnsuitableScanError)(sentence(series.reason))
-    card = _card_for(series.modality, request)
+    card = cards[0] if forced else _card_for(series.modality, cards)
     if card.modality != series.modality:
         raise UnsuitableScanError(
             f"It is {series.modality}, and the model '{card.name}' is for {card.modality}."
         )
-    if card.anatomy == "heart":
-        _check_view(series, card, request)
+    if card.anatomy == "heart" and views.is_long_axis(series):
+        raise UnsuitableScanError(
+            f"It is a long-axis view, and the model '{card.name}' needs short-axis slices."
+        )
+    if card.anatomy == "heart" and not forced and (doubt := views.doubt_of_short_axis(series)):
+        raise UnsuitableScanError(f"{doubt} {_FORCE}")
     return card
 
 
-def choose(image: Volume, is_picture: bool, request: Request) -> Card:
-    if request.forced:
-        return request.cards[0]
+def choose(image: Volume, is_picture: bool, cards: Sequence[Card], forced: bool) -> Card:
+    """For a run without a user: a scan that seems not to show the model's anatomy is passed over."""
+    if forced:
+        return cards[0]
     if is_picture:
-        return _card_for("photo", request)
+        return _card_for("photo", cards)
     if image.modality is None and _is_label_map(image):
         raise UnsuitableScanError("It is a label map or a blank volume, not a scan.")
-    card = _card_for(image.modality or ("CT" if looks_like_ct(image) else "MR"), request)
+    card = _card_for(image.modality or ("CT" if looks_like_ct(image) else "MR"), cards)
     if card.anatomy == "abdomen" and _is_slender(image):
         raise UnsuitableScanError(
             f"It is a CT of a head, neck or limb: too slender for an adult trunk. {_FORCE}"
@@ -88,33 +106,14 @@ def doubt_about(image: Volume, labels: Volume, card: Card) -> str | None:
     return None
 
 
-def _check_view(series: "Series", card: Card, request: Request) -> None:
-    called_short = _SHORT_AXIS.search(series.description)
-    if not called_short and _LONG_AXIS.search(series.description):
-        raise UnsuitableScanError(
-            f"It is a long-axis view, and the model '{card.name}' needs short-axis slices."
-        )
-    if request.forced:
-        return
-    if _OTHER_CONTRAST.search(series.description):
-        raise UnsuitableScanError(f"Its description names another sequence than a plain cine. {_FORCE}")
-    if series.phases == 1 and not (called_short or _CINE.search(series.description)):
-        raise UnsuitableScanError(f"It is MR, but not a cardiac cine. {_FORCE}")
-    if not called_short and _along_the_heart(series.grid):
-        raise UnsuitableScanError(f"Its slices lie along the heart, as in a long-axis view. {_FORCE}")
-
-
-def _card_for(modality: str, request: Request) -> Card:
-    if request.forced:
-        return request.cards[0]
-    cards = [card for card in request.cards if card.modality == modality]
-    # A model that the user trained for other structures has no anatomy, and must be asked for.
-    cards = [card for card in cards if card.anatomy or modality == "photo"]
-    cards = [card for card in cards if card.name in ("abdomen", "cardiac")] or cards
-    if len(cards) != 1:
-        kind = "pictures" if modality == "photo" else modality
-        raise UnsuitableScanError(f"{'More than one' if cards else 'No'} model is meant for {kind}. {_FORCE}")
-    return cards[0]
+def _card_for(modality: str, cards: Sequence[Card]) -> Card:
+    """With nobody to look at the result, a model for the user's own structures must be asked for."""
+    for card in cards:
+        if card.modality == modality and (card.anatomy or modality == "photo"):
+            return card
+    raise UnsuitableScanError(
+        f"No model is meant for {'pictures' if modality == 'photo' else modality}. {_FORCE}"
+    )
 
 
 def _taken_for_mr(image: Volume) -> str:
@@ -122,12 +121,6 @@ def _taken_for_mr(image: Volume) -> str:
         return ""
     low, high = image.voxels.min(), image.voxels.max()
     return f"Its values, from {low:.4g} to {high:.4g}, are not Hounsfield units, so it was taken for MR. "
-
-
-def _along_the_heart(grid: Grid) -> bool:
-    """Planes on the scanner's own axes say nothing: converters write those when they know no better."""
-    normal = np.cross(*grid.directions.T[:2])
-    return bool(np.abs(normal).max() < 0.999 and abs(normal @ APEX) < 0.5)
 
 
 def _is_label_map(image: Volume) -> bool:

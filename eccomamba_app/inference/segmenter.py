@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from eccomamba_app import io
 from eccomamba_app.devices import choose_device, sharing_cores
-from eccomamba_app.errors import InputError
+from eccomamba_app.errors import InputError, stop_if_abandoned
 from eccomamba_app.image.volume import Volume
 from eccomamba_app.inference.cleanup import clean
 from eccomamba_app.inference.probabilities import Probabilities
@@ -31,6 +31,7 @@ Box = tuple[slice, slice]  # rows and columns, in network pixels
 MARGIN_MM = 25.0  # kept around what the first look found
 MIN_SIDE = 128  # pixels: the network was trained on no less
 CPU_BATCH_PIXELS = 300_000  # larger batches cost memory and gain little
+MOST_BYTES = 3 << 30  # of the probabilities of one scan
 CUDA_BYTES_PER_PIXEL = 4096  # a generous bound on the activations of any preset
 
 
@@ -141,6 +142,12 @@ class Segmenter:
         """(slices, 1 + labels, height, width) in float32 on the CPU, before any clean-up."""
         rows, columns = box or (slice(0, stack.shape[0]), slice(0, stack.shape[1]))
         height, width = rows.stop - rows.start, columns.stop - columns.start
+        if 4 * len(indices) * height * width * (len(self.card.labels) + 1) > MOST_BYTES:
+            raise InputError(
+                f"{stack.image.name} covers too much: the scores of {len(indices)} slices of "
+                f"{height}x{width} pixels would take over {MOST_BYTES >> 30} GiB. Crop it, or correct the "
+                "voxel size in its header."
+            )
         # NumPy asks for huge pages, which spares most page faults.
         memory = np.empty((len(indices), height, width, len(self.card.labels) + 1), np.float32)
         result = torch.from_numpy(memory).permute(0, 3, 1, 2)
@@ -166,6 +173,7 @@ class Segmenter:
     @sharing_cores()
     def predict(self, inputs: torch.Tensor, views: int = 1) -> torch.Tensor:
         """Class probabilities for preprocessed slices of any size."""
+        stop_if_abandoned()
         height, width = inputs.shape[2:]
         tall, wide = self._padded(height) - height, self._padded(width) - width
         top, left = tall // 2, wide // 2

@@ -13,7 +13,8 @@ from eccomamba_app.image.volume import Volume
 from eccomamba_app.registry.card import NEIGHBOUR_LIMIT_MM, Preprocessing
 
 SLAB_MM = 3.0  # thinner slices are averaged up to this: it cuts their noise and their cost
-MAX_SIDE = 1024  # network pixels; wider than any scanner's field of view
+MAX_SIDE = 1024  # network pixels
+MAX_WIDTH_MM, MAX_LENGTH_MM = 1000.0, 3000.0  # more than any scanner covers
 
 Values = TypeVar("Values", np.ndarray, torch.Tensor)
 
@@ -26,7 +27,9 @@ class SliceStack:
         self.preprocessing = preprocessing
         grid = image.grid
         self.axis = 2 if grid.shape[2] == 1 and preprocessing.size else slice_axis(grid, preprocessing.plane)
-        self._order, self._flipped = layout(grid, self.axis, preprocessing)
+        self._order, self._flipped = layout(
+            grid, self.axis, preprocessing.flip_rows, preprocessing.flip_columns, preprocessing.transpose
+        )
         self.count, rows, columns = (grid.shape[axis] for axis in self._order)
         self.native_shape = (rows, columns)
         self.step_mm, row_mm, column_mm = (float(grid.spacing[axis]) for axis in self._order)
@@ -37,10 +40,12 @@ class SliceStack:
         else:
             height = width = preprocessing.size or 0
             self.slab = 1
-        if max(height, width) > MAX_SIDE:
+        length = (self.count - 1) * self.step_mm
+        unreal = preprocessing.spacing_mm and (max(extent) > MAX_WIDTH_MM or length > MAX_LENGTH_MM)
+        if unreal or max(height, width) > MAX_SIDE:
             raise InputError(
-                f"{image.name}: its slices would be {extent[0]:.0f} by {extent[1]:.0f} mm, more than any "
-                "scanner covers. Correct the voxel size in its header."
+                f"{image.name}: its slices would be {extent[0]:.0f} by {extent[1]:.0f} mm over {length:.0f} "
+                "mm, more than any scanner covers. Correct the voxel size in its header."
             )
         self.shape = (height, width)
         self.pixel_mm = float(np.sqrt(extent[0] * extent[1] / (height * width)))

@@ -14,6 +14,13 @@ def looks_like_ct(image: Volume) -> bool:
     return bool((sample < -40).mean() > 0.01) and not _is_noise(-sample[sample < 0].astype(np.float32))
 
 
+def modality_of(image: Volume) -> str:
+    """As the file states it, or else as its values suggest."""
+    if image.voxels.ndim == 4:
+        return "photo"
+    return image.modality if image.modality in ("CT", "MR") else "CT" if looks_like_ct(image) else "MR"
+
+
 def _is_noise(depths: np.ndarray) -> bool:
     """Filtered or noisy MR dips below zero too, but in a bell's tail, without the peaks of fat and air."""
     quarter, most, nearly_all = np.percentile(depths, [25, 90, 99]) / np.median(depths)

@@ -6,6 +6,7 @@ quickest to write.
 
 from eccomamba_app.io.files import (
     SUFFIXES,
+    encode_labels,
     is_picture,
     is_self_contained,
     is_volume_file,
@@ -21,6 +22,7 @@ from eccomamba_app.io.files import (
     write_labels,
     write_volume,
 )
+from eccomamba_app.io.named import read_named
 from eccomamba_app.io.voxels import MAX_BYTES, MAX_VOXELS, content_hash
 
 __all__ = [
@@ -28,12 +30,14 @@ __all__ = [
     "MAX_VOXELS",
     "SUFFIXES",
     "content_hash",
+    "encode_labels",
     "is_picture",
     "is_self_contained",
     "is_volume_file",
     "read_frames",
     "read_grid",
     "read_labels",
+    "read_named",
     "read_segments",
     "read_volume",
     "states_directions",

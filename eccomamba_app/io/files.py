@@ -2,10 +2,12 @@
 
 import errno
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from io import BytesIO
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -91,12 +93,17 @@ def read_labels(path: Path | str) -> Volume:
     return volume.with_voxels(as_labels(volume.voxels, volume.name))
 
 
-def read_segments(path: Path | str) -> tuple[Grid, Mapping[str, np.ndarray]] | None:
-    """Slicer's segments by name, in their order, layered or not; None if the file names no segments."""
+def read_segments(
+    path: Path | str, check: Callable[[Grid, int], None] = lambda grid, layers: None
+) -> tuple[Grid, Mapping[str, np.ndarray]] | None:
+    """Slicer's segments by name, in their order, layered or not; None if the file names no segments.
+
+    `check` may refuse the header, before any voxel is unpacked.
+    """
     if _FORMATS.get(suffix(path)) != "nrrd":
         return None
     with _reading(Path(path)) as reader:
-        return reader.read_segments(Path(path))
+        return reader.read_segments(Path(path), check)
 
 
 def write_volume(volume: Volume, path: Path | str) -> None:
@@ -117,11 +124,29 @@ def write_labels(volume: Volume, path: Path | str, labels: Sequence["Label"]) ->
     volume = volume.with_voxels(as_labels(volume.voxels, volume.name))
     with _writing(Path(path)) as (writer, draft):
         if suffix(path) == ".seg.nrrd":
-            writer.write_segments(volume, draft, labels)
+            draft.write_bytes(encode_labels([volume], ".seg.nrrd", labels))
         elif suffix(path) == ".png":
             writer.write([volume], draft, labels)
         else:
             writer.write([volume], draft)
+
+
+def encode_labels(phases: Sequence[Volume], ending: str, labels: Sequence["Label"]) -> bytes:
+    """The content of a label file with this suffix. NRRD needs no disk."""
+    if len(phases) > 1 and ending == ".seg.nrrd":  # Slicer would take the phases for layers
+        raise InputError("A .seg.nrrd holds one phase, and this is a cine. Give a folder or a .nii.gz to -o.")
+    if _FORMATS[ending] == "nrrd":
+        writer = _format(Path(ending))
+        fields = writer.segment_fields(phases[0].grid, labels) if ending == ".seg.nrrd" else None
+        writer.write_to(content := BytesIO(), phases, fields)
+        return content.getvalue()
+    with TemporaryDirectory(prefix="eccomamba-") as folder:
+        path = Path(folder, f"labels{ending}")
+        if len(phases) == 1:
+            write_labels(phases[0], path, labels)
+        else:
+            write_frames(phases, path)
+        return path.read_bytes()
 
 
 def _format(path: Path) -> ModuleType:
@@ -163,7 +188,7 @@ def _writing(path: Path) -> Iterator[tuple[ModuleType, Path]]:
         raise InputError(f"Cannot write {path.name}. End the name with one of {', '.join(_WRITABLE)}.")
     with replacing(path) as draft:
         yield _format(path), draft
-        if _FORMATS[suffix(path)] in ("nrrd", "metaimage"):
+        if _FORMATS[suffix(path)] == "metaimage":
             try:
                 read_frames(draft)
             except InputError as error:  # ITK reports success for a small file that did not fit

@@ -1,7 +1,7 @@
 """ITK's view of a file, which is Slicer's: positions are LPS, and arrays run [k, j, i]."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -40,8 +40,8 @@ def dtype_of(reader: sitk.ImageFileReader) -> np.dtype:
     return sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID())).dtype
 
 
-def write(frames: Sequence[Volume], path: Path, fields: Mapping[str, str] | None = None) -> None:
-    """Write NRRD or MetaImage. Several frames become the components of each voxel, as in Slicer."""
+def write(frames: Sequence[Volume], path: Path) -> None:
+    """Write MetaImage. Several frames become the components of each voxel, as in Slicer."""
     arrays = [frame.voxels.swapaxes(0, 2) for frame in frames]
     array = arrays[0] if len(arrays) == 1 else np.stack(arrays, axis=-1)
     image = sitk.GetImageFromArray(array, isVector=array.ndim == 4)
@@ -49,8 +49,6 @@ def write(frames: Sequence[Volume], path: Path, fields: Mapping[str, str] | None
     image.SetOrigin(grid.affine[:3, 3].tolist())
     image.SetSpacing(grid.spacing.tolist())
     image.SetDirection(grid.directions.ravel().tolist())
-    for key, value in (fields or {}).items():
-        image.SetMetaData(key, value)
     try:
         sitk.WriteImage(image, _file_name(path), useCompression=True, compressionLevel=1)
     except RuntimeError as error:

@@ -3,7 +3,13 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+
+from isal import isal_zlib
+
+from eccomamba_app.errors import InputError
+from eccomamba_app.io.voxels import DETACHED, data_files
 
 
 def is_address(source: str | Path) -> bool:
@@ -14,9 +20,29 @@ def fingerprint(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def stamp_of(status: os.stat_result) -> str:
-    """Changes when the file is rewritten."""
-    return f"{status.st_size}-{status.st_mtime_ns}"
+def parts_of(path: Path) -> list[Path]:
+    """A file, and the one that holds its voxels if it is a header alone."""
+    if not path.name.lower().endswith(DETACHED):
+        return [path]
+    with suppress(InputError), path.open("rb") as file:  # reading the scan names the fault
+        return [path, *data_files(path, file.read(2**20))]
+    return [path]
+
+
+def stamp_of(path: Path) -> str:
+    """Changes when a file is rewritten. Copying tools keep the modification time, but not the change time."""
+    statuses = map(os.stat, parts_of(path))
+    return "+".join(f"{each.st_size}-{each.st_mtime_ns}-{each.st_ctime_ns}" for each in statuses)
+
+
+def crc_of(path: Path) -> int:
+    """Slower than a stamp, but it holds where the file system keeps no change time."""
+    crc = 0
+    for part in parts_of(path):
+        with part.open("rb") as file:
+            while block := file.read(2**20):
+                crc = isal_zlib.crc32(block, crc)
+    return crc
 
 
 def is_hidden(name: str) -> bool:

@@ -98,6 +98,12 @@ def split_frames(voxels: np.ndarray, grid: Grid, name: str) -> list[Volume]:
     return [Volume(np.asfortranarray(frame), grid, name) for frame in np.moveaxis(frames, -1, 0)]
 
 
+def data_files(path: Path, header: bytes) -> list[Path]:
+    """The other files that the text of an NRRD or MetaImage header names."""
+    named = re.findall(rb"(?im)^(?:data ?file: *|[ \t]*ElementDataFile[ \t]*=[ \t]*)(.*?)[ \t\r]*$", header)
+    return [data_file(path, name) for name in named if name.upper() != b"LOCAL"]
+
+
 def data_file(header: Path, named: bytes) -> Path:
     """The file that a header keeps its voxels in. Only .nhdr and .mhd may name one, and only beside them."""
     if header.suffix.lower() not in DETACHED:

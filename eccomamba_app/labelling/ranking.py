@@ -4,8 +4,9 @@ Structures take turns to pick their most doubtful case. Noise that fades as labe
 ClaSP PE (arXiv:2601.13677), and a bonus for unfamiliar scans keep the picks from being all alike.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,10 +15,12 @@ from pydantic import BaseModel
 from eccomamba_app.image.volume import Volume
 
 if TYPE_CHECKING:
-    from eccomamba_app.inference.segmenter import Segmenter
+    from eccomamba_app.inference.segmenter import Segmentation
 
 NOISE = 0.25  # on the logarithm of uncertainty, with no labels yet
 NOISE_HALVED_AT = 8  # labelled cases
+REMEMBERED = 256  # labelled cases that a candidate is compared with
+SPREAD_OUT = 100  # places that keep away from those before them; the queue is renewed long before their end
 NOVELTY = 0.5  # the power of the distance to the nearest case that is labelled or ranked higher
 
 
@@ -27,20 +30,33 @@ class CaseScore(BaseModel):
     doubtful_slices: list[int]
     features: list[float]  # what the scan and its structures look like
 
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        return np.array([*self.uncertainty.values(), *self.features], np.float32)
+
 
 @dataclass(frozen=True)
 class Ranked:
     id: str
-    reason: str
+    score: CaseScore
+    structure: str  # whose turn it was
+    unfamiliar: bool
+
+    @property
+    def reason(self) -> str:
+        parts = [f"{self.structure}: uncertainty {self.score.uncertainty[self.structure]:.0%}"]
+        parts += ["unlike the labelled cases"] * self.unfamiliar
+        if self.score.doubtful_slices:
+            parts.append("check slices " + ", ".join(map(str, self.score.doubtful_slices[:3])))
+        return "; ".join(parts)
 
 
-def score(segmenter: "Segmenter", image: Volume) -> CaseScore:
-    result = segmenter.segment(image)
+def score(result: "Segmentation", image: Volume) -> CaseScore:
     stride = max(1, round((image.voxels.size / 3e5) ** 0.5))
     labels, voxels = (each.voxels[::stride, ::stride] for each in (result.labels, image))
     grey = voxels.reshape(labels.size, -1).mean(axis=1)
     grey = (grey - grey.mean()) / (grey.std() + 1e-6)
-    classes = len(segmenter.card.labels) + 1
+    classes = len(result.card.labels) + 1
     counts = np.bincount(labels.ravel(), minlength=classes)[1:]
     brightness = np.bincount(labels.ravel(), grey, classes)[1:] / np.maximum(counts, 1)
     sizes = np.log1p(counts * stride**2 * image.grid.voxel_mm3 / 1000)
@@ -52,42 +68,40 @@ def score(segmenter: "Segmenter", image: Volume) -> CaseScore:
     )
 
 
-def rank(candidates: Mapping[str, CaseScore], labelled: Sequence[CaseScore], seed: int = 0) -> list[Ranked]:
-    """Every candidate, the most useful first. All scores must come from versions of one model."""
-    ids = sorted(candidates)
-    if not ids:
-        return []
-    scores = [candidates[case] for case in ids]
-    structures = list(scores[0].uncertainty)
-    doubt = np.array([[each.uncertainty[name] for name in structures] for each in scores])
-    features = np.array([each.features for each in (*scores, *labelled)])
-    features = (features - features.mean(axis=0)) / (features.std(axis=0) + 1e-6)
-    nearest = np.full(len(ids), np.inf)
+def rank(
+    candidates: Mapping[str, CaseScore], labelled: Sequence[CaseScore], seed: int = 0
+) -> Iterator[Ranked]:
+    """Every candidate, the most useful first. All scores must have the same structures."""
+    if not (ids := sorted(candidates)):
+        return
+    structures = list(candidates[ids[0]].uncertainty)
+    numbers = np.array(
+        [each.numbers for each in (*map(candidates.__getitem__, ids), *labelled[-REMEMBERED:])]
+    )
+    doubt, features = numbers[: len(ids), : len(structures)], numbers[:, len(structures) :]
+    features = (features - features.mean(axis=0)) / (features.std(axis=0) + 1e-6) / features.shape[1] ** 0.5
+    squares = (features**2).sum(axis=1)
 
-    def take_note_of(index: int) -> None:
-        distances = np.sqrt(((features[: len(ids)] - features[index]) ** 2).mean(axis=1))
-        np.minimum(nearest, distances, out=nearest)
+    def distance_to(others: slice) -> np.ndarray:
+        apart = features[: len(ids)] @ (-2 * features[others].T)
+        apart += squares[others]
+        return np.sqrt((apart.min(axis=1, initial=np.inf) + squares[: len(ids)]).clip(0))
 
-    for index in range(len(ids), len(features)):
-        take_note_of(index)
+    nearest = distance_to(slice(len(ids), None))
     noise = np.random.default_rng(seed).gumbel(size=doubt.shape)
     merit = np.log(doubt + 0.01) + noise * NOISE / (1 + len(labelled) / NOISE_HALVED_AT)
     turns = np.argsort(-doubt.mean(axis=0), kind="stable")
-    ranked = []
-    for place in range(len(ids)):
+
+    def ranked(index: int, structure: int) -> Ranked:
+        return Ranked(
+            ids[index], candidates[ids[index]], structures[structure], bool(labelled and nearest[index] > 1)
+        )
+
+    for place in range(min(len(ids), SPREAD_OUT)):
         structure = turns[(len(labelled) + place) % len(turns)]
         index = int((merit[:, structure] + NOVELTY * np.log(nearest.clip(0.01, 2))).argmax())
-        unfamiliar = bool(labelled) and nearest[index] > 1
-        ranked.append(Ranked(ids[index], _reason(scores[index], structures[structure], unfamiliar)))
+        yield ranked(index, structure)
         merit[index] = -np.inf
-        take_note_of(index)
-    return ranked
-
-
-def _reason(case: CaseScore, structure: str, unfamiliar: bool) -> str:
-    parts = [f"{structure}: uncertainty {case.uncertainty[structure]:.0%}"]
-    if unfamiliar:
-        parts.append("unlike the labelled cases")
-    if case.doubtful_slices:
-        parts.append("check slices " + ", ".join(map(str, case.doubtful_slices[:3])))
-    return "; ".join(parts)
+        nearest = np.minimum(nearest, distance_to(slice(index, index + 1)))
+    for index in np.argsort(-merit.max(axis=1) - NOVELTY * np.log(nearest.clip(0.01, 2)))[:-SPREAD_OUT]:
+        yield ranked(index, merit[index].argmax())

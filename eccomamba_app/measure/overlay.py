@@ -5,23 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from eccomamba_app.image.orientation import slice_axis
+from eccomamba_app.image.orientation import slice_axis, viewing_layout
 from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.measure.overlap import bounds
-from eccomamba_app.registry.card import Card, Label
+from eccomamba_app.registry.card import Label, Legend
 
 SOFT_TISSUE_HU = (-160.0, 240.0)
 FILL_OPACITY = 0.3
 GAP = 4
 
-# By the slice normal's nearest axis (sagittal, coronal, axial): where rows and columns run, in RAS.
-_VIEWS = np.array([[(0, 0, -1), (0, -1, 0)], [(0, 0, -1), (-1, 0, 0)], [(0, -1, 0), (-1, 0, 0)]])
-
 
 def overlay(
     image: Volume,
     labels: Volume | np.ndarray | None,
-    card: Card | None,
+    card: Legend | None,
     *,
     axis: int | None = None,
     slices: int | Sequence[int] = 1,
@@ -38,9 +35,11 @@ def overlay(
         mask = np.broadcast_to(np.uint8(0), image.grid.shape)
     if axis is None:
         axis = _slice_axis(image.grid, card)
-    order, steps = _view(image.grid, axis)
-    pixel_mm = image.grid.spacing[order[1:]]
-    scan, mask = (array.transpose(*order, *range(3, array.ndim))[steps] for array in (image.voxels, mask))
+    order, flipped = viewing_layout(image.grid, axis)
+    pixel_mm = image.grid.spacing[list(order[1:])]
+    scan, mask = (
+        np.flip(array.transpose(*order, *range(3, array.ndim)), flipped) for array in (image.voxels, mask)
+    )
     indices = _spread(mask, slices) if isinstance(slices, int) else list(slices)
     scan, mask = scan[indices], mask[indices]
     if zoom and (box := bounds(mask.any(axis=0))):
@@ -56,21 +55,10 @@ def overlay(
     return _with_legend(row, shown) if legend and shown else row
 
 
-def _slice_axis(grid: Grid, card: Card | None) -> int:
+def _slice_axis(grid: Grid, card: Legend | None) -> int:
     if 1 in grid.shape:
         return 2 - grid.shape[::-1].index(1)
-    return slice_axis(grid, card.preprocessing.plane if card else "acquired")
-
-
-def _view(grid: Grid, axis: int) -> tuple[list[int], tuple[slice, ...]]:
-    """The axis order and the flips that give (slice, row, column)."""
-    view = _VIEWS[np.abs(grid.directions[:, axis]).argmax()]
-    first, second = (other for other in range(3) if other != axis)
-    along = view @ grid.directions
-    if abs(along[0, first]) + abs(along[1, second]) < abs(along[0, second]) + abs(along[1, first]):
-        first, second = second, first
-    flips = (slice(None, None, -1 if cosine < 0 else 1) for cosine in (along[0, first], along[1, second]))
-    return [axis, first, second], (slice(None), *flips)
+    return slice_axis(grid, card.plane if card else "acquired")
 
 
 def _spread(mask: np.ndarray, count: int) -> list[int]:
@@ -91,7 +79,7 @@ def _square_around(box: tuple[slice, ...], pixel_mm: np.ndarray, shape: tuple[in
     return crop
 
 
-def _windowed(scan: np.ndarray, card: Card | None) -> np.ndarray:
+def _windowed(scan: np.ndarray, card: Legend | None) -> np.ndarray:
     if scan.ndim == 4 and scan.dtype == np.uint8:
         return scan
     values = np.nan_to_num(scan.astype(np.float32), posinf=0, neginf=0)

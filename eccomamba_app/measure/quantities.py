@@ -7,7 +7,7 @@ import numpy as np
 
 from eccomamba_app.image.orientation import slice_axis
 from eccomamba_app.image.volume import Volume
-from eccomamba_app.registry.card import Card
+from eccomamba_app.registry.card import Legend
 
 MYOCARDIUM_G_PER_ML = 1.05
 EDGE_MM2 = 30.0  # less than this in a face of the scan is an organ's tip, not a cut
@@ -38,7 +38,7 @@ class Measurement:
 Phase = dict[str, Structure]
 
 
-def measure_phase(image: Volume, labels: Volume, card: Card) -> Phase:
+def measure_phase(image: Volume, labels: Volume, card: Legend) -> Phase:
     size = len(card.labels) + 1
     counts, sums = np.zeros(size, np.int64), np.zeros(size)
     grey = image.voxels if image.voxels.ndim == 3 else image.voxels.mean(axis=3)
@@ -72,7 +72,7 @@ def ejection_fraction(diastolic_ml: float, systolic_ml: float) -> float:
 
 
 def measurements(
-    phases: Sequence[Phase], card: Card, ends: tuple[int, int] | None = None
+    phases: Sequence[Phase], card: Legend, ends: tuple[int, int] | None = None
 ) -> list[Measurement]:
     """What to report of a scan, or of a cine whose end-diastole and end-systole are `ends`.
 
@@ -115,7 +115,7 @@ def _function(diastole: Phase, systole: Phase, ends: tuple[int, int]) -> list[Me
     return rows
 
 
-def _edge_mm2(labels: Volume, card: Card) -> np.ndarray:
+def _edge_mm2(labels: Volume, card: Legend) -> np.ndarray:
     """For each id, its largest area in a face of the volume."""
     grid, areas = labels.grid, np.zeros(len(card.labels) + 1)
     axes = [0, 1, 2]
@@ -123,7 +123,7 @@ def _edge_mm2(labels: Volume, card: Card) -> np.ndarray:
     if card.modality == "photo":
         axes.remove(2)
     elif card.anatomy == "heart":
-        across = slice_axis(grid, card.preprocessing.plane)
+        across = slice_axis(grid, card.plane)
         if grid.shape[across] * grid.spacing[across] >= WHOLE_HEART_MM:
             axes.remove(across)
     for axis in axes:

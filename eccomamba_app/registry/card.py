@@ -1,7 +1,9 @@
 """The model card: all that is needed to use a set of weights, and where they came from."""
 
+import colorsys
 import re
 from codecs import BOM_UTF8
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -12,6 +14,7 @@ from eccomamba_app.registry.architecture import Architecture
 
 MODEL_NAME = r"^[a-z0-9][a-z0-9_-]{0,47}$"
 NEIGHBOUR_LIMIT_MM = 15.0  # slices further apart say little about each other
+_SIDES = {"left": {"left", "l", "lt"}, "right": {"right", "r", "rt"}}
 Byte = Annotated[int, Field(ge=0, le=255)]
 
 
@@ -78,12 +81,35 @@ class Preprocessing(_Value):
         return [*(-reach for reach in reversed(reaches)), 0, *reaches]
 
 
-class Card(_Value):
+class Legend(_Value):
+    """What is needed to write, draw and measure a label map: its structures, and the kind of scan."""
+
+    name: str
+    modality: Literal["CT", "MR", "photo"]
+    anatomy: Literal["abdomen", "heart"] | None = None  # picks the clean-up, and the series in a batch
+    labels: tuple[Label, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(label.name for label in self.labels)
+
+    @property
+    def plane(self) -> str:
+        return "axial" if self.modality == "CT" else "acquired"
+
+    def find_label(self, name: str) -> Label | None:
+        """The label that `name` means, whatever its case, separators and word order."""
+        key = name_key(name)
+        for label in self.labels:
+            if key == name_key(label.name):
+                return label
+        return next((label for label in self.labels if key in map(name_key, label.aliases)), None)
+
+
+class Card(Legend):
     format: Literal[1] = 1
     name: str = Field(pattern=MODEL_NAME)
     description: str
-    modality: Literal["CT", "MR", "photo"]
-    anatomy: Literal["abdomen", "heart"] | None = None  # picks the clean-up, and the series in a batch
     network: Architecture
     labels: tuple[Label, ...] = Field(min_length=1)
     preprocessing: Preprocessing
@@ -116,17 +142,13 @@ class Card(_Value):
         return self
 
     @property
+    def plane(self) -> str:
+        return self.preprocessing.plane
+
+    @property
     def mirrorable(self) -> bool:
         """Whether a slice's mirror image has the same structures under the same names."""
         return self.preprocessing.plane == "acquired" and not any(label.side for label in self.labels)
-
-    def find_label(self, name: str) -> Label | None:
-        """The label that `name` means, whatever its case, separators and word order."""
-        key = name_key(name)
-        for label in self.labels:
-            if key == name_key(label.name):
-                return label
-        return next((label for label in self.labels if key in map(name_key, label.aliases)), None)
 
     @classmethod
     def read(cls, path: Path) -> "Card":
@@ -136,6 +158,19 @@ class Card(_Value):
             raise ModelError(f"Cannot read the model card {path}: {error.strerror}.") from error
         except ValidationError as error:
             raise ModelError(f"Correct the model card {path}: {explain(error)}.") from error
+
+
+def numbered_labels(names: Sequence[str], known: Sequence[Legend] = ()) -> tuple[Label, ...]:
+    """Labels 1, 2, 3, ... of these names, with what the first legend that has each one knows of it."""
+    labels = []
+    for number, name in enumerate(names, start=1):
+        label = next(filter(None, (legend.find_label(name) for legend in known)), None)
+        if label is None:
+            color = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.65, 0.95))
+            sides = (side for side, words in _SIDES.items() if words.intersection(name_key(name)))
+            label = Label.model_validate({"id": 1, "name": "?", "color": color, "side": next(sides, None)})
+        labels.append(label.model_copy(update={"id": number, "name": name}))
+    return tuple(labels)
 
 
 def name_key(name: str) -> tuple[str, ...]:

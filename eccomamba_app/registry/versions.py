@@ -17,6 +17,7 @@ from eccomamba_app.registry.card import MODEL_NAME, Card
 from eccomamba_app.storage import home, shipped, sync_folder, write_atomically
 
 SHIPPED = "shipped"
+_ALWAYS = datetime.min.replace(tzinfo=UTC)
 CARD, WEIGHTS, RECORD = "card.json", "weights.safetensors", "version.json"
 
 
@@ -74,8 +75,12 @@ class Registry:
         self.root = home() / "models"
 
     def names(self) -> list[str]:
-        """The models that can be served."""
-        return [name for name in self.all_names() if self._history(name)]
+        """The models that can be served: the shipped ones, then the others from the oldest on."""
+        firsts = [self._read(name, self._keys(name)[0]) for name in self.all_names() if self._history(name)]
+        return [each.name for each in sorted(firsts, key=lambda each: each.created or _ALWAYS)]
+
+    def cards(self) -> list[Card]:
+        return [self.serving(name).card for name in self.names()]
 
     def all_names(self) -> list[str]:
         """Those with nothing but candidates too."""
@@ -136,10 +141,10 @@ class Registry:
         return verdict
 
     def check_fits(self, card: Card) -> None:
-        """Stored labels use a model's ids, so all its versions must give them the same names."""
+        """Programs rely on a model's ids, so a version may add or drop last structures, but renumber none."""
         if keys := self._keys(card.name):
-            names = [label.name for label in self._read(card.name, keys[0]).card.labels]
-            if names != [label.name for label in card.labels]:
+            names = self._read(card.name, keys[0]).card.names
+            if any(old != new for old, new in zip(names, card.names, strict=False)):
                 raise ModelError(
                     f"The model '{card.name}' exists with other structures ({', '.join(names)}). "
                     "Choose another name."

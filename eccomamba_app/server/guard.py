@@ -2,15 +2,17 @@
 
 import ipaddress
 import logging
+import time
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from eccomamba_app import errors
 from eccomamba_app.errors import EccoMambaError, InputError
 from eccomamba_app.server import users
-from eccomamba_app.server.failures import RefusalError, describe
+from eccomamba_app.server.accounts import is_own_account
 
 MAX_UPLOAD = 4 << 30  # a 512x512x2000 CT of uncompressed floats takes half of it
 MAX_OPTIONS = 1 << 20
@@ -23,6 +25,30 @@ _HEADERS = {
 }
 
 
+_STATUSES = {
+    errors.NotFoundError: 404,
+    errors.ConflictError: 409,
+    errors.StorageError: 507,
+    errors.BusyError: 429,
+    errors.OutOfMemoryError: 503,
+    InputError: 400,
+}
+
+
+class RefusalError(EccoMambaError):
+    """A refusal with its own HTTP status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def refusal(error: BaseException) -> PlainTextResponse:
+    error = errors.explained(error)
+    usual = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+    return PlainTextResponse(str(error), error.status if isinstance(error, RefusalError) else usual)
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
@@ -30,18 +56,27 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def needs_login(host: str, asked: bool = False) -> bool:
-    """Whether a server on `host` admits users only. It refuses to start if there are none."""
+def needs_login(host: str, asked: bool = False, protected: bool = True) -> bool:
+    """Whether a server on `host` admits users only. It refuses to start if there are none.
+
+    `protected` says that it has TLS, or that its owner chose to go without.
+    """
     if (login := asked or not is_loopback(host)) and not users.all_users():
         raise InputError(
             f"A server that others can reach ({host or 'every address'}) needs users, and there are none. "
             "Add one with `eccomamba users add NAME`, or listen on 127.0.0.1."
         )
+    if not protected and not is_loopback(host):
+        raise InputError(
+            f"On {host or 'every address'}, scans and personal addresses would cross the network "
+            "unencrypted. Add --tls with a certificate, or --plain-http if something else protects the "
+            "network."
+        )
     return login
 
 
 class Guard:
-    """Passes on the path without its secret, and in `scope["state"]` the user and their address's path."""
+    """Passes on the path without its secret, and in `scope["state"]` who is asking and from where."""
 
     def __init__(self, app: ASGIApp, login: bool) -> None:
         self._app, self._login = app, login
@@ -72,8 +107,7 @@ class Guard:
             admitted = self._admit(scope, headers)
             _check_size(int(headers.get("content-length", 0)), limit)
         except (EccoMambaError, OSError) as error:
-            status, text = describe(error)
-            return await PlainTextResponse(text, status)(scope, receive, send_with_headers)
+            return await refusal(error)(scope, receive, send_with_headers)
         await self._app(admitted, receive_within_limit, send_with_headers)
 
     def _admit(self, scope: Scope, headers: Headers) -> Scope:
@@ -95,7 +129,18 @@ class Guard:
                 "Use your personal address, which `eccomamba users add NAME` prints on the server."
                 + ("" if self._login else " Without one, only localhost and 127.0.0.1 are answered."),
             )
-        state = {"user": user, "base": base}
+        near = (
+            (user is None or scope["scheme"] == "https")
+            and _is_local(scope, headers)
+            and is_own_account(scope)
+        )
+        if user is None and not near:
+            raise RefusalError(
+                403,
+                "This server answers only the account that started it. Others need a personal address, "
+                "which that account makes with `eccomamba users add NAME`.",
+            )
+        state = {"user": user, "base": base, "near": near, "arrived": time.monotonic()}
         return {**scope, "path": path.rstrip("/") or "/", "root_path": "", "state": state}
 
 

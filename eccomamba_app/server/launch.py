@@ -7,11 +7,16 @@ import socket
 import ssl
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from eccomamba_app.errors import EccoMambaError, InputError
 from eccomamba_app.storage import replacing, shipped
+
+if TYPE_CHECKING:
+    from eccomamba_app.server.monai.app import EccoMambaApp
 
 
 def check_environment() -> None:
@@ -27,6 +32,20 @@ def check_environment() -> None:
         )
 
 
+def load() -> type["EccoMambaApp"]:
+    """Import all that a server needs."""
+    check_environment()
+    try:
+        import uvicorn  # noqa: F401
+
+        from eccomamba_app.server.monai.app import EccoMambaApp
+    except ImportError as error:
+        raise EccoMambaError(
+            f"The server cannot start: {error}. Install its packages again, as the README describes."
+        ) from error
+    return EccoMambaApp
+
+
 def serve(
     studies: str | None,
     models: Sequence[str],
@@ -37,25 +56,23 @@ def serve(
     certificate: Path | None = None,
     key: Path | None = None,
     require_login: bool = False,
+    plain_http: bool = False,
     ready: Callable[[str, bool], None],
 ) -> None:
     """Run until interrupted. `ready` is given the address, and whether users need their personal one."""
     check_environment()
-    import uvicorn
-
     from eccomamba_app.server.guard import needs_login
 
-    login = needs_login(host, require_login)
+    login = needs_login(host, require_login, protected=bool(certificate or plain_http))
     _check_tls(certificate, key)
     studies = _studies(studies)
     with _bound(host, port) as listener:
-        from eccomamba_app.server.app import EccoMambaApp
-        from eccomamba_app.server.routes import web_app
-
         logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", force=True)
-        app = EccoMambaApp("", studies, {"models": ",".join(models), "device": device or ""})
+        app = load()("", studies, {"models": ",".join(models), "device": device or ""})
+        import uvicorn
+
         config = uvicorn.Config(
-            web_app(app.service, app.info, login),
+            app.web_app(login),
             log_config=None,
             proxy_headers=False,
             server_header=False,
@@ -74,8 +91,8 @@ def serve(
 
 
 def _studies(studies: str | None) -> str:
-    from eccomamba_app.io.dicom import is_address
-    from eccomamba_app.studies.location import folder_of
+    from eccomamba_app.io.sources import is_address
+    from eccomamba_app.studies import folder_of
 
     folder = folder_of(studies)
     if studies is None:
@@ -103,6 +120,27 @@ def _check_tls(certificate: Path | None, key: Path | None) -> None:
             f"Cannot use {certificate} for TLS. It must be a PEM certificate whose private key, "
             "without a passphrase, is in the same file or in --tls-key."
         ) from error
+
+
+def is_publicly_trusted(certificate: Path, key: Path | None) -> bool:
+    """Whether the authorities that Python programs such as Slicer know vouch for the certificate."""
+    import certifi
+
+    server, client = (
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+        ssl.create_default_context(cafile=certifi.where()),
+    )
+    server.load_cert_chain(certificate, key)
+    client.check_hostname = False
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    asking, answering = client.wrap_bio(back, there), server.wrap_bio(there, back, server_side=True)
+    try:
+        for side in (asking, answering, asking):
+            with suppress(ssl.SSLWantReadError):
+                side.do_handshake()
+    except ssl.SSLCertVerificationError:
+        return False
+    return True
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -1,45 +1,53 @@
 """The routes that the Slicer extension uses, and a few of our own. MONAI Label's others do not exist here."""
 
+import json
+import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from starlette.applications import Starlette
-from starlette.responses import FileResponse, Response
-from starlette.routing import Route
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from requests_toolbelt import MultipartEncoder
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp
 
 from eccomamba_app import io
-from eccomamba_app.errors import InputError, NotFoundError
-from eccomamba_app.server import options, replies
-from eccomamba_app.server.calls import NOBODY, Call, Dispatcher, Handler, Lane
-from eccomamba_app.server.guard import Guard
-from eccomamba_app.server.models import AUTO
+from eccomamba_app.errors import EccoMambaError, InputError, NotFoundError
+from eccomamba_app.server.guard import Guard, refusal
+from eccomamba_app.server.lanes import Call, Handler, Lane, Lanes
+from eccomamba_app.server.monai import options
+from eccomamba_app.server.monai.clients import Origin
+from eccomamba_app.server.monai.listing import label_info, summary
 from eccomamba_app.server.page import Page
-from eccomamba_app.server.service import Service
-from eccomamba_app.server.submissions import summary
 from eccomamba_app.studies import LabelVersion
-from eccomamba_app.studies.folder import file_stem
+from eccomamba_app.studies.files import file_stem
+
+if TYPE_CHECKING:
+    from eccomamba_app.server.monai.app import EccoMambaApp
 
 BINARY = "application/octet-stream"
 
 
-def web_app(service: Service, info: Callable[[], dict[str, Any]], login: bool) -> ASGIApp:
-    api, page, dispatcher = _Api(service), Page(service), Dispatcher(service)
-    table: list[tuple[str, str, Handler, Lane | Callable[[Call], Lane]]] = [
-        ("GET", "/info", lambda call: info(), "quick"),
+def web_app(app: "EccoMambaApp", login: bool) -> ASGIApp:
+    api = _Api(app)
+    table: list[tuple[str, str, Handler, Lane | Callable[[Request], Lane]]] = [
+        ("GET", "/auth", api.auth, "quick"),
+        ("GET", "/info", api.info, "quick"),
         ("POST", "/infer/{model}", api.infer, api.infer_lane),
-        ("POST", "/activelearning/{strategy}", api.next_sample, "edits"),
+        ("POST", "/activelearning/{strategy}", api.next_sample, "cases"),
         ("GET", "/datastore", api.datastore, "quick"),
-        ("PUT", "/datastore", api.upload, "edits"),
-        ("PUT", "/datastore/image", api.upload, "edits"),
-        ("GET", "/datastore/image", api.image, "edits"),
-        ("GET", "/datastore/label", api.label, "edits"),
-        ("PUT", "/datastore/label", api.submit, "edits"),
-        ("GET", "/datastore/label/info", api.label_info, "edits"),
+        ("PUT", "/datastore", api.upload, "cases"),
+        ("PUT", "/datastore/image", api.upload, "cases"),
+        ("GET", "/datastore/image", api.image, "cases"),
+        ("GET", "/datastore/label", api.label, api.label_lane),
+        ("PUT", "/datastore/label", api.submit, "cases"),
+        ("GET", "/datastore/label/info", api.label_info, "cases"),
         ("GET", "/datastore/label/history", api.history, "quick"),
-        ("POST", "/datastore/label/restore", api.restore, "edits"),
-        ("PUT", "/session", api.create_session, "edits"),
+        ("POST", "/datastore/label/restore", api.restore, "cases"),
+        ("PUT", "/session", api.create_session, "cases"),
         ("GET", "/session/{key}", api.session, "quick"),
         ("DELETE", "/session/{key}", api.remove_session, "quick"),
         ("GET", "/train", api.training, "quick"),
@@ -49,168 +57,182 @@ def web_app(service: Service, info: Callable[[], dict[str, Any]], login: bool) -
         ("GET", "/batch/infer", api.batch, "quick"),
         ("POST", "/batch/infer/{model}", api.start_batch, "waiting"),
         ("DELETE", "/batch/infer", api.stop_batch, "waiting"),
-        ("GET", "/", page.html, "waiting"),
-        ("GET", "/status", page.html, "waiting"),
-        ("GET", "/status/thumbnail", page.thumbnail, "pictures"),
-        ("GET", "/status/{asset}", page.asset, "quick"),
+        ("GET", "/", api.page, "waiting"),
+        ("GET", "/status", api.page, "waiting"),
+        ("GET", "/status/thumbnail", api.thumbnail, "pictures"),
+        ("GET", "/status/{name}", api.asset, "quick"),
     ]
 
     @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        service.close()
+        app.close()
 
-    routes = [
-        Route(path, dispatcher.endpoint(handler, lane), methods=[verb]) for verb, path, handler, lane in table
-    ]
-    return Guard(Starlette(routes=routes, lifespan=lifespan), login)
-
-
-def objects(service: Service) -> dict[str, Any]:
-    """The datastore as MONAI Label lists it. Slicer loads only `original`, so that is the latest mask."""
-    finals, originals = service.store.current("final"), service.store.current("original")
-    listed = {}
-    for case in service.store.entries():
-        tagged = {"final": finals.get(case), "original": finals.get(case) or originals.get(case)}
-        labels = {tag: {"ext": each.suffix, "info": label_info(each)} for tag, each in tagged.items() if each}
-        listed[case] = {"image": {"info": {"name": case}}, "labels": labels}
-    return {"name": "EccoMamba", "objects": listed}
+    web, lanes = FastAPI(openapi_url=None, lifespan=lifespan, redirect_slashes=False), Lanes(app.service)
+    for verb, path, handler, lane in table:
+        web.add_api_route(path, lanes.endpoint(handler, lane), methods=[verb], response_model=None)
+    for kind in (EccoMambaError, OSError, HTTPException, RequestValidationError, ClientDisconnect):
+        web.add_exception_handler(kind, _refuse)
+    return Guard(web, login)
 
 
-def label_info(version: LabelVersion) -> dict[str, Any]:
-    values = {name: value for value, name in enumerate(version.names, start=1)}
-    segments = [{"name": name, "idx": value} for name, value in values.items()]
-    return {**summary(version), "label_info": segments, "params": {"label_names": values}}
+async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        faults = "; ".join(f"`{fault['loc'][-1]}`: {fault['msg']}" for fault in error.errors())
+        return PlainTextResponse(f"Correct the request's address. {faults}.", 400)
+    if isinstance(error, HTTPException):
+        return PlainTextResponse(f"Correct the request: {error.detail}", error.status_code)
+    return Response(status_code=400) if isinstance(error, ClientDisconnect) else refusal(error)
+
+
+def _request(call: Call, **fields: object) -> dict[str, Any]:
+    """As MONAI Label's tasks take it. What the address and the form say, no option may say again."""
+    if taken := call.params.keys() & {"origin", *fields}:
+        raise InputError(f"`{min(taken)}` is not an option.")
+    state, names = call.request.state, [upload.filename or "" for upload in call.uploads.values()]
+    origin = Origin(call.files, names, state.near, call.request.url.scheme == "https", state.arrived)
+    return call.params | fields | {"origin": origin}
 
 
 class _Api:
-    def __init__(self, service: Service) -> None:
-        self.service, self.store = service, service.store
+    def __init__(self, app: "EccoMambaApp") -> None:
+        self.app, self.service, self.studies = app, app.service, app.service.studies
+        self._page = Page(app.service)
 
-    def infer_lane(self, call: Call) -> Lane:
-        return "volumes" if call.path["model"] in (AUTO, *self.service.models.names) else "edits"
+    def auth(self, call: Call) -> Response:
+        """The extension asks before each call whether it must log in."""
+        self.app.clients.note_extension()
+        return Response(status_code=404)
 
-    def infer(self, call: Call) -> Response | dict[str, Any]:
-        asked = self.service.inference.parse(call.path["model"], call.params)
-        if (output := call.query.get("output", "all")) not in ("all", "image", "json"):
-            raise InputError("`output` is one of: all, image, json.")
-        if key := call.query.get("session_id"):
-            scan = self.service.sessions.open(key)
-        elif "file" in call.files:
-            scan = self.service.sessions.scan_of(call.files["file"])
-        else:
-            scan = self.store.open(call.need("image"))
-        with self.service.background.request():
-            reply = self.service.inference.run(
-                call.path["model"], call.user, scan, asked, call.files.get("label")
-            )
-        if output == "json":
-            return reply.params
-        file = replies.encode(reply, asked.result_extension, self.store)
-        body, kind = (
-            (file, BINARY) if output == "image" else replies.multipart(reply, asked.result_extension, file)
-        )
-        return Response(body, media_type=kind)
+    def info(self, call: Call) -> dict[str, Any]:
+        return self.app.info()
 
-    def next_sample(self, call: Call) -> dict[str, Any]:
-        asked = options.parse(options.NextSample, call.params)
-        return self.service.worklist.next_sample(
-            call.path["strategy"], call.user, asked, local=not call.login
+    def infer_lane(self, request: Request) -> Lane:
+        return (
+            "volumes"
+            if request.path_params["model"] in (options.AUTO, *self.service.models.names)
+            else "edits"
         )
 
-    def datastore(self, call: Call) -> dict[str, Any]:
-        return objects(self.service) if call.query.get("output") == "all" else self.service.counts()
+    def infer(
+        self,
+        call: Call,
+        model: str,
+        image: str = "",
+        session_id: str = "",
+        output: Literal["all", "image", "json"] = "all",
+    ) -> Response | dict[str, Any]:
+        result = self.app.infer(_request(call, model=model, image=image, session_id=session_id))
+        (suffix, content), params = result["file"], result["params"]
+        if output != "all":
+            return params if output == "json" else Response(content, media_type=BINARY)
+        # The client saves the file under the name given here.
+        file = (f"mask-{secrets.token_hex(8)}{suffix}", content, BINARY)
+        form = MultipartEncoder({"params": (None, json.dumps(params), "application/json"), "image": file})
+        return Response(form.to_string(), media_type=form.content_type)
 
-    def upload(self, call: Call) -> dict[str, Any]:
-        asked = options.parse(options.Upload, call.params)
-        return {"image": self.service.upload(call.user, call.need("image"), call.file("file"), asked).case}
+    def next_sample(self, call: Call, strategy: str) -> dict[str, Any]:
+        return self.app.next_sample(_request(call, strategy=strategy))
 
-    def image(self, call: Call) -> Response:
-        file = self.service.worklist.download(call.need("image"), call.login)
-        return FileResponse(file, media_type=BINARY, filename=file_stem(call.need("image")) + io.suffix(file))
+    def datastore(self, call: Call, output: str = "") -> dict[str, Any]:
+        return self.app.datastore().json() if output == "all" else self.app.datastore().status()
 
-    def label(self, call: Call) -> Response:
-        version = self._version(call)
-        if call.query.get("tag") != "original":
-            return FileResponse(
-                self.store.label_file(version), media_type=BINARY, filename=f"label{version.suffix}"
-            )
-        # This request names no user. Without a login it comes from whoever was just handed the case.
-        user = call.login or self.service.leases.holders().get(version.case, [NOBODY])[-1]
-        reply = self.service.inference.prelabel(user, self.store.open(version.case), version)
-        headers = {"Content-Disposition": f'attachment; filename="label{version.suffix}"'}
-        return Response(replies.encode(reply, version.suffix, self.store), headers=headers, media_type=BINARY)
+    def upload(self, call: Call, image: str) -> dict[str, Any]:
+        if (
+            call.file("file").suffix == ".dcm"
+        ):  # "Include DICOM files" sends one slice after the volume itself
+            return {"image": None, "note": "A single DICOM file is not kept. Send the volume."}
+        return {"image": self.app.datastore().add_image(image, str(call.file("file")), _request(call))}
 
-    def label_info(self, call: Call) -> dict[str, Any]:
-        return label_info(self._version(call))
+    def image(self, call: Call, image: str) -> Response:
+        file = self.app.samples.download(image, call.login)
+        return FileResponse(file, media_type=BINARY, filename=file_stem(image) + io.suffix(file))
 
-    def _version(self, call: Call) -> LabelVersion:
-        case, tag = call.need("label"), call.query.get("tag", "final")
-        if "version" in call.query:
+    def label_lane(self, request: Request) -> Lane:
+        return "volumes" if request.query_params.get("tag") == "original" else "cases"
+
+    def label(self, call: Call, label: str, tag: str = "final", version: int | None = None) -> Response:
+        if tag == "original" and version is None and (file := self.app.samples.prelabel(label, call.login)):
+            headers = {"Content-Disposition": f'attachment; filename="label{file[0]}"'}
+            return Response(file[1], headers=headers, media_type=BINARY)
+        stored = self._version(label, tag, version)
+        self.service.submissions.note_download(stored, call.login)
+        return FileResponse(
+            self.studies.history.file(stored), media_type=BINARY, filename=f"label{stored.suffix}"
+        )
+
+    def label_info(
+        self, call: Call, label: str, tag: str = "final", version: int | None = None
+    ) -> dict[str, Any]:
+        return label_info(self._version(label, tag, version))
+
+    def _version(self, case: str, tag: str, number: int | None) -> LabelVersion:
+        if number is not None:
             if tag != "final":
                 raise InputError("Only the tag `final` has versions.")
-            return self.store.version(case, call.number("version"))
-        scan = self.store.open(case)
-        version = self.service.prelabels.opening(scan) if tag == "original" else self.store.latest(scan)
-        if version is None or tag not in ("final", "original"):
+            return self.studies.history.version(self.studies.id_of(case), number)
+        version = self.service.proposals.stored(self.studies.open(case))
+        if version is None or tag not in (version.tag, "original"):
             raise NotFoundError(f"'{case}' has no label with the tag '{tag}'.")
         return version
 
-    def submit(self, call: Call) -> dict[str, Any]:
-        if call.query.get("tag", "final") not in ("", "final"):
-            raise InputError("Labels are submitted with the tag `final`, or with none.")
-        asked = options.parse(options.Submit, call.params)
-        return self.service.submit(call.user, call.need("image"), call.file("label"), asked)
+    def submit(self, call: Call, image: str, tag: str = "") -> dict[str, Any]:
+        return self.app.datastore().submit(image, call.file("label"), tag or "final", _request(call))
 
-    def history(self, call: Call) -> list[dict[str, Any]]:
-        return [summary(version) for version in self.store.history(call.need("image"))]
+    def history(self, call: Call, image: str) -> list[dict[str, Any]]:
+        return [summary(version) for version in self.studies.history.versions(self.studies.id_of(image))]
 
-    def restore(self, call: Call) -> dict[str, Any]:
-        options.parse(options.Options, call.params)
-        return self.service.submissions.restore(call.user, call.need("image"), call.number("version"))
+    def restore(self, call: Call, image: str, version: int) -> dict[str, Any]:
+        receipt = self.service.submissions.restore(
+            options.parse(options.Options, call.params).user, image, version
+        )
+        return {"image": receipt.version.case, **summary(receipt.version), "notes": receipt.notes}
 
     def create_session(self, call: Call) -> dict[str, Any]:
         options.parse(options.Options, call.params)
-        return {"session_id": self.service.sessions.add(call.file("files"))}
+        return {"session_id": self.app.clients.sessions.add(call.file("files"))}
 
-    def session(self, call: Call) -> dict[str, Any]:
+    def session(self, call: Call, key: str) -> dict[str, Any]:
         # An empty answer makes the extension send the volume again; a 404 would make it fail.
-        return {"session_id": call.path["key"]} if self.service.sessions.renew(call.path["key"]) else {}
+        return {"session_id": key} if self.app.clients.sessions.renew(key) else {}
 
-    def remove_session(self, call: Call) -> dict[str, Any]:
-        self.service.sessions.remove(call.path["key"])
+    def remove_session(self, call: Call, key: str) -> dict[str, Any]:
+        self.app.clients.sessions.remove(key)
         return {}
 
-    def training(self, call: Call) -> dict[str, Any]:
+    def training(self, call: Call, check_if_running: bool = False) -> dict[str, Any]:
         trainer = self.service.trainer
-        if not trainer.runs or (call.flag("check_if_running") and not trainer.running):
+        if not trainer.runs or (check_if_running and not trainer.running):
             raise NotFoundError("No model is training.")
         return trainer.runs[-1].report()
 
-    def train(self, call: Call) -> dict[str, Any]:
-        trainer = self.service.trainer
-        self.service.train(call.user, call.path.get("model"), options.parse(options.Train, call.params))
-        if call.flag("run_sync"):
-            trainer.wait()
-        return trainer.runs[-1].report()
+    def train(self, call: Call, model: str | None = None, run_sync: bool = False) -> dict[str, Any]:
+        return self.app.train(_request(call, model=model, run_sync=run_sync))
 
     def stop_training(self, call: Call) -> dict[str, Any] | None:
         run = self.service.trainer.stop()
         return run.report() if run else None
 
-    def batch(self, call: Call) -> dict[str, Any]:
-        report = self.service.batch.report()
-        if report is None or (call.flag("check_if_running") and report["status"] != "RUNNING"):
+    def batch(self, call: Call, check_if_running: bool = False) -> dict[str, Any]:
+        report = self.service.prelabelling.report()
+        if report is None or (check_if_running and report["status"] != "RUNNING"):
             raise NotFoundError("No batch is running.")
         return report
 
-    def start_batch(self, call: Call) -> dict[str, Any] | None:
-        options.parse(options.Batch, call.params)
-        self.service.batch.start(call.path["model"], call.query.get("images", "all"))
-        if call.flag("run_sync"):
-            self.service.batch.wait()
-        return self.service.batch.report()
+    def start_batch(
+        self, call: Call, model: str, images: str = "all", run_sync: bool = False
+    ) -> dict[str, Any] | None:
+        return self.app.batch_infer(_request(call, model=model, images=images, run_sync=run_sync))
 
     def stop_batch(self, call: Call) -> dict[str, Any] | None:
-        self.service.batch.stop()
-        return self.service.batch.report()
+        self.service.prelabelling.stop()
+        return self.service.prelabelling.report()
+
+    def page(self, call: Call, page: int = 1) -> Response:
+        return self._page.html(call.request.state.base, page)
+
+    def thumbnail(self, call: Call, image: str) -> Response:
+        return self._page.thumbnail(image)
+
+    def asset(self, call: Call, name: str) -> Response:
+        return self._page.asset(name)

@@ -1,8 +1,5 @@
 """For `monailabel start_server --uvicorn_app eccomamba_app.server.stock:app`, which cannot start without."""
 
-import eccomamba_app.server.pydicom_shim  # noqa: F401
+from eccomamba_app.server.monai.app import launchers_app
 
-# isort: split
-from monailabel.app import app
-
-__all__ = ["app"]
+app = launchers_app()

@@ -1,17 +1,6 @@
-"""A studies folder: its cases, every label version submitted for them, and the server's records."""
+"""A studies folder: its cases, every version of their labels, and the server's records."""
 
-from eccomamba_app.studies.labelled import LabelledCase, is_datastore, labelled_cases
-from eccomamba_app.studies.source import Entry, LabelVersion, PreLabel, Source
-from eccomamba_app.studies.store import Datastore, Scan
+from eccomamba_app.studies.records import Entry, LabelVersion, Scan, Source
+from eccomamba_app.studies.store import Studies, folder_of
 
-__all__ = [
-    "Datastore",
-    "Entry",
-    "LabelVersion",
-    "LabelledCase",
-    "PreLabel",
-    "Scan",
-    "Source",
-    "is_datastore",
-    "labelled_cases",
-]
+__all__ = ["Entry", "LabelVersion", "Scan", "Source", "Studies", "folder_of"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from eccomamba_app.errors import DISK_FULL, StorageError
+from eccomamba_app.errors import DiskFullError
 
 
 class Scratch:
@@ -44,7 +44,7 @@ class Scratch:
             except OSError as error:
                 if error.errno not in (None, errno.ENOSPC):  # ITK gives no reason
                     raise
-                raise StorageError(DISK_FULL) from error
+                raise DiskFullError from error
             yield path
 
     def close(self) -> None:

@@ -1,7 +1,5 @@
 """The card of a new model, drawn up from its training data."""
 
-import colorsys
-
 import numpy as np
 
 from eccomamba_app import io
@@ -10,14 +8,14 @@ from eccomamba_app.errors import InputError
 from eccomamba_app.image.orientation import slice_axis
 from eccomamba_app.inference.suitability import looks_like_ct
 from eccomamba_app.registry.architecture import Architecture
-from eccomamba_app.registry.card import Card, Label, Preprocessing, name_key
+from eccomamba_app.registry.card import Card, Preprocessing, numbered_labels
 
 WIDEST_SLICE = 256  # pixels; a coarser grid keeps a CPU run short
 
 
 def new_card(name: str, dataset: Dataset, architecture: Architecture, base: Card | None = None) -> Card:
     """For the data set's own structures. A `base` model lends its preprocessing and what it knows of them."""
-    labels = tuple(_label(number, text, base) for number, text in enumerate(dataset.label_names, start=1))
+    labels = numbered_labels(dataset.label_names, [base] if base else [])
     if not labels:
         raise InputError(f"{dataset.folder} names no structures. List them in its dataset.json.")
     modality, preprocessing = (base.modality, base.preprocessing) if base else _survey(dataset)
@@ -31,18 +29,6 @@ def new_card(name: str, dataset: Dataset, architecture: Architecture, base: Card
             "preprocessing": preprocessing,
             "licence": base.licence if base else "",
         }
-    )
-
-
-def _label(number: int, name: str, base: Card | None) -> Label:
-    if base and (known := base.find_label(name)):
-        return known.model_copy(update={"id": number, "name": name})
-    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.65, 0.95))
-    words = set(name_key(name))
-    if words & {"left", "l", "lt"}:
-        return Label(id=number, name=name, color=(red, green, blue), side="left")
-    return Label(
-        id=number, name=name, color=(red, green, blue), side="right" if words & {"right", "r", "rt"} else None
     )
 
 

@@ -8,21 +8,21 @@ import pytest
 pytest.importorskip("monailabel")
 
 from tests.server import scans
-from tests.server.harness import Slicer
+from tests.server.harness import Script
+from tests.slicer import rig
 
 
 @contextmanager
-def running(studies, login=False, background=False):
+def running(studies, login=False, background=False, models=""):
     """The real app on a real socket, in this process: it starts at once, and a test can break its parts."""
     import uvicorn
 
-    from eccomamba_app.server.app import EccoMambaApp
-    from eccomamba_app.server.routes import web_app
+    from eccomamba_app.server.monai.app import EccoMambaApp
 
-    app = EccoMambaApp("", str(studies), {"device": "cpu"})
+    app = EccoMambaApp("", str(studies), {"device": "cpu", "models": models})
     if background:
         app.on_init_complete()
-    server = uvicorn.Server(uvicorn.Config(web_app(app.service, app.info, login), log_config=None))
+    server = uvicorn.Server(uvicorn.Config(app.web_app(login), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -58,14 +58,35 @@ def server(start):
 
 
 @pytest.fixture
-def slicer(server, tmp_path):
-    """With an oblique heart scan uploaded as `heart`, and no segment filled yet."""
-    return Slicer(server.url, "ana").load(scans.heart(tmp_path / "heart.nii.gz"), "heart").upload()
+def script(server, tmp_path):
+    """With an oblique heart scan uploaded as `heart`."""
+    return Script(server.url, "ana").upload(scans.heart(tmp_path / "heart.nii.gz"), "heart")
 
 
 @pytest.fixture
-def drawn(slicer):
-    """The same with the true labels drawn and submitted, so that nothing depends on the model's voxels."""
-    slicer.segments |= scans.heart_segments()
-    slicer.submit()
-    return slicer
+def drawn(script):
+    """The same with the true labels submitted, so that nothing depends on the model's voxels."""
+    script.submit("heart", scans.heart_segments())
+    return script
+
+
+@pytest.fixture(scope="session")
+def slicers():
+    if not rig.PYTHON:
+        pytest.skip("set ECCOMAMBA_TEST_SLICER_PYTHON to a Python with slicer-core")
+    started = [rig.Slicer(), rig.Slicer()]
+    yield started
+    for each in started:
+        each.quit()
+
+
+@pytest.fixture
+def open_slicer(slicers):
+    """Each call gives another window of the real extension, connected, with a fresh install's settings."""
+    unused = list(slicers)
+
+    def open_window(url, **settings):
+        (window := unused.pop()).start(url, **settings)
+        return window
+
+    return open_window

@@ -2,13 +2,14 @@ import pytest
 from monailabel.client.client import MONAILabelClientException
 
 from eccomamba_app.registry import Registry
+from tests.slicer.rig import ErrorDialog
 
 
 def refusal(action, *arguments, **options):
-    """The text that Slicer's error dialog shows."""
-    with pytest.raises(MONAILabelClientException) as raised:
+    """The text of the server's refusal, or of Slicer's error dialog."""
+    with pytest.raises((MONAILabelClientException, ErrorDialog)) as raised:
         action(*arguments, **options)
-    return raised.value.msg
+    return getattr(raised.value, "msg", str(raised.value))
 
 
 def same_segments(first, second):

@@ -13,15 +13,16 @@ import requests
 from monailabel.client.client import MONAILabelClientException
 
 from eccomamba_app import io
+from eccomamba_app.datasets import open_dataset
 from eccomamba_app.errors import EccoMambaError
 from eccomamba_app.image.volume import Grid, Volume
 from eccomamba_app.registry import Registry
-from eccomamba_app.server.failures import describe
-from eccomamba_app.studies import Datastore, labelled_cases
+from eccomamba_app.server.guard import refusal as response_to
+from eccomamba_app.studies import Studies
 from tests.server import scans
-from tests.server.harness import Server, Slicer
-from tests.server.helpers import add_version, refusal
-from tests.server.scans import HEART, heart_labels, heart_segments
+from tests.server.harness import Script, Server
+from tests.server.helpers import add_version, refusal, same_segments
+from tests.server.scans import HEART, heart_segments
 
 PAGE = 4096
 FULL = "disk is full"
@@ -65,68 +66,62 @@ def filled(disk, spare=0, inodes=False):
 
 
 def test_a_full_disk_refuses_what_it_cannot_keep_and_serves_the_rest(disk, server, drawn, tmp_path):
-    other = Slicer(server.url).load(scans.heart(tmp_path / "new.nii.gz", 1), "new")
-    candidate = add_version("cardiac")
+    new, candidate = scans.heart(tmp_path / "new.nii.gz", 1), add_version("cardiac")
     with filled(disk):
-        for action in (drawn.submit, other.upload, lambda: drawn.train("cardiac", 0.02)):
-            assert FULL in refusal(action)
+        assert FULL in refusal(drawn.submit, "heart", heart_segments())
+        assert FULL in refusal(drawn.upload, new, "new")
+        assert FULL in refusal(drawn.train, "cardiac", 0.02)
         with pytest.raises(OSError, match="No space left"):
             Registry().promote("cardiac", candidate)
-        assert drawn.client.info()["datastore"] == {"total": 1, "completed": 1}
-        assert (drawn.stored() == heart_labels()).all()
+        assert drawn.counts() == {"total": 1, "completed": 1}
+        assert same_segments(drawn.stored("heart"), heart_segments())
         assert requests.get(server.url).ok
-        drawn.run("cardiac")
-        assert drawn.result["version"].startswith("shipped")
-        drawn.click("cardiac_clicks", HEART[0], (2, 2, 2))
-        assert drawn.segments[HEART[0]][2, 2, 2]
-    del drawn.segments[HEART[1]]
-    reply = drawn.submit()
+        masks = drawn.infer("cardiac", "heart")
+        assert drawn.infer("cardiac_clicks", "heart", **{HEART[0]: [(2, 2, 2)]})[HEART[0]][2, 2, 2]
+    del masks[HEART[1]]
+    reply = drawn.submit("heart", masks)
     assert (reply["version"], reply["absent"]) == (2, [HEART[1]])
-    other.upload()
     Registry().promote("cardiac", candidate)
-    other.run("cardiac")
-    assert other.result["version"] == candidate
+    drawn.upload(new, "new").infer("cardiac", "new")
+    assert drawn.result["version"] == candidate
 
 
 def test_a_server_that_starts_on_a_full_disk_serves_and_then_recovers(disk, home, studies, tmp_path):
     with Server(studies, home, "--model", "cardiac") as server:
-        slicer = Slicer(server.url).load(scans.heart(tmp_path / "heart.nii.gz"), "heart")
-        slicer.segments |= heart_segments()
-        slicer.submit()
+        script = Script(server.url).upload(scans.heart(tmp_path / "heart.nii.gz"), "heart")
+        script.submit("heart", heart_segments())
     with ExitStack() as full, ExitStack() as running:
         full.enter_context(filled(disk, inodes=True))
         server = running.enter_context(Server(studies, home, "--model", "cardiac"))
-        slicer.url = server.url
-        slicer.client.set_server_url(server.url)
-        assert (slicer.stored() == heart_labels()).all()
-        slicer.run("cardiac")
-        assert FULL in refusal(slicer.submit)
-        assert FULL in refusal(slicer.train, "cardiac", 0.02)
+        assert same_segments(script.connect(server.url).stored("heart"), heart_segments())
+        masks = script.infer("cardiac", "heart")
+        assert FULL in refusal(script.submit, "heart", masks)
+        assert FULL in refusal(script.train, "cardiac", 0.02)
         full.close()
-        assert slicer.submit()["version"] == 2
+        assert script.submit("heart", masks)["version"] == 2
         assert "Traceback" not in server.log()
 
 
-def test_wherever_space_ends_in_a_submit_the_reply_is_true(disk, server, slicer):
-    slicer.segments |= heart_segments()
-    kept, replies = [], set()
+def test_wherever_space_ends_in_a_submit_the_reply_is_true(disk, server, script):
+    masks, kept, replies = heart_segments(), [], set()
     for pages in itertools.count():
-        slicer.segments[HEART[0]][0, pages, 0] = True
+        masks[HEART[0]][0, pages, 0] = True
         with filled(disk, spare=pages * PAGE):
             try:
-                reply = f"version {slicer.submit()['version']}"
+                answer = script.submit("heart", masks)
+                reply = f"version {answer['version']} {answer['notes']}"
             except MONAILabelClientException as error:
                 reply = error.msg
                 assert FULL in reply
         kept += [pages] if f"version {len(kept) + 1}" in reply else []
         replies.add(reply)
-        assert len(slicer.history()) == len(kept)
+        assert len(script.history("heart")) == len(kept)
         if FULL not in reply:
             break
     for version, pages in enumerate(kept, start=1):
-        assert np.count_nonzero(slicer.stored(version)[0, :, 0]) == pages + 1
+        assert np.count_nonzero(script.stored("heart", version=version)[HEART[0]][0, :, 0]) == pages + 1
     assert len(replies) > 1
-    assert len(list((server.service.store.state / "labels").iterdir())) == len(kept)
+    assert len(list((server.service.studies.state / "labels").iterdir())) == 2 * len(kept)
 
 
 def test_an_upload_that_is_refused_leaves_no_scan_without_its_patient(disk, server, studies, tmp_path):
@@ -141,25 +136,23 @@ def test_an_upload_that_is_refused_leaves_no_scan_without_its_patient(disk, serv
                 break
         assert FULL in reply.text
         assert not list(studies.glob("a.*"))
-    assert server.service.store.index.read("SELECT patient FROM contents") == [("p1",)]
+    assert server.service.studies.index.read("SELECT patient FROM cases") == [("p1",)]
 
 
 def test_a_scan_first_read_on_a_full_disk_counts_once_it_is_labelled(disk, server, studies):
-    slicer = Slicer(server.url).load(scans.heart(studies / "heart.nii.gz"), "heart")
-    slicer.local = False
+    scans.heart(studies / "heart.nii.gz")
     with filled(disk):
-        server.service.store.open("heart")
-    slicer.segments |= heart_segments()
-    slicer.submit()
-    assert slicer.client.info()["datastore"]["completed"] == 1
-    assert [case.id for case in labelled_cases(studies)] == ["heart"]
+        server.service.studies.open("heart")
+    Script(server.url).submit("heart", heart_segments())
+    assert Script(server.url).counts()["completed"] == 1
+    assert [case.id for case in open_dataset(studies).cases] == ["heart"]
 
 
 @pytest.mark.parametrize("side", [8, 64])
 def test_a_copy_that_was_cut_short_is_never_kept(disk, studies, side):
     voxels = np.random.default_rng(0).integers(0, 900, (side,) * 3, np.int16)
     io.write_volume(Volume(voxels, Grid(voxels.shape, np.diag([1.0, 1, -1, 1]))), studies / "a.nii.gz")
-    store = Datastore(studies)
+    store = Studies(studies)
     store.scratch  # noqa: B018
     with filled(disk), pytest.raises(EccoMambaError, match=FULL):
         store.image_file("a", reverse=True)
@@ -181,7 +174,7 @@ def test_training_that_runs_out_of_space_says_so_and_works_again(disk, drawn):
 def test_a_full_disk_is_recognised_behind_another_error():
     error = RuntimeError("unexpected pos 64 vs 0")
     error.__context__ = OSError(errno.ENOSPC, "No space left on device")
-    assert describe(error)[0] == 507
+    assert response_to(error).status_code == 507
 
 
 @pytest.mark.parametrize("suffix", [".nrrd", ".seg.nrrd", ".mha", ".nii.gz"])

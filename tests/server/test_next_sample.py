@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 from eccomamba_app.io.dicom import PacsError
 from eccomamba_app.registry import Registry
-from eccomamba_app.studies import leases
+from eccomamba_app.studies import tables
 from tests.server import scans
-from tests.server.harness import Slicer, wait_for
+from tests.server.harness import Script, wait_for
 from tests.server.helpers import add_version, refusal
 
 
@@ -15,22 +15,22 @@ def fill(studies, count):
         scans.heart(studies / f"case{seed}.nii.gz", seed)
 
 
-def take(slicer, strategy="uncertainty", **options):
-    return slicer.next_sample(strategy, auto_run=False, **options)
+def take(script, strategy="uncertainty", **options):
+    return script.next_sample(strategy, **options)
 
 
 def test_a_case_is_leased_whoever_asks_unless_no_other_is_left(start, studies, monkeypatch):
     fill(studies, 3)
-    ana = Slicer(start().url, "ana")
+    ana = Script(start().url, "ana")
     first, second = take(ana), take(ana, "random")
     assert "Not scored yet" in first["reason"]
-    bo = Slicer(start().url, "bo")
+    bo = Script(start().url, "bo")
     order = [first["id"], second["id"], take(bo)["id"]]
     assert len(set(order)) == 3
     assert take(bo)["id"] == first["id"]
     later = time.time() + 2 * 3600 + 60
-    monkeypatch.setattr(leases, "time", SimpleNamespace(time=lambda: later))
-    assert leases.Leases(start().service.store.index).holders() == {}
+    monkeypatch.setattr(tables, "time", SimpleNamespace(time=lambda: later))
+    assert start().service.studies.tables.holders() == {}
 
 
 def test_scores_come_in_the_background_and_follow_the_model(start, studies):
@@ -38,12 +38,12 @@ def test_scores_come_in_the_background_and_follow_the_model(start, studies):
     server = start(background=True)
 
     def versions():
-        return [each.score.version for each in server.service.worklist.assessments().values()]
+        return [each.score.version for each in server.service.queue.assessments().values()]
 
     wait_for(lambda: len(versions()) == 2)
-    best = server.service.worklist.order()[0]
-    sample = take(Slicer(server.url))
-    assert (sample["id"], sample["reason"]) == (best.case, best.reason)
+    best = next(server.service.queue.order())
+    sample = take(Script(server.url))
+    assert (sample["id"], sample["reason"]) == (best.id, best.reason)
     assert "uncertainty" in sample["reason"]
     assert f"check slices {sample['doubtful_slices'][0]}" in sample["PatientID"]
     Registry().promote("cardiac", add_version("cardiac"))
@@ -53,39 +53,38 @@ def test_scores_come_in_the_background_and_follow_the_model(start, studies):
 def test_bad_files_never_block_the_others(server, studies):
     for name in ("._case0.nii.gz", "notes.xml", "half.nii.gz", os.fsdecode(b"\xff.nii.gz")):
         (studies / name).write_bytes(b"\x1f\x8b not a scan")
-    slicer = Slicer(server.url)
-    assert "half.nii.gz" in refusal(take, slicer)
+    script = Script(server.url)
+    assert "half.nii.gz" in refusal(take, script)
     fill(studies, 1)
-    assert [take(slicer)["id"] for _ in range(3)] == ["case0"] * 3
+    assert [take(script)["id"] for _ in range(3)] == ["case0"] * 3
 
 
 def test_the_model_option_keeps_to_scans_that_fit_it(server, studies):
     fill(studies, 2)
     scans.abdomen(studies / "ct.nii.gz")
-    assert take(Slicer(server.url), model="abdomen")["id"] == "ct"
+    assert take(Script(server.url), model="abdomen")["id"] == "ct"
 
 
 def test_a_case_that_does_not_open_for_one_user_stays_with_another(server, studies, monkeypatch):
     fill(studies, 1)
-    take(Slicer(server.url, "ana"))
-    bo = Slicer(server.url, "bo")
-    assert take(bo, model="abdomen") is None
-    assert server.service.leases.holders() == {"case0": ["ana"]}
+    take(Script(server.url, "ana"))
+    bo = Script(server.url, "bo")
+    assert take(bo, model="abdomen") == {}
+    assert server.service.studies.tables.holders() == {"case0": ["ana"]}
 
-    def unreachable(*_):
+    def unreachable(*_, **__):
         raise PacsError("The PACS does not answer.")
 
-    monkeypatch.setattr(server.service.store, "open", unreachable)
+    monkeypatch.setattr(server.service.studies, "open", unreachable)
     assert "does not answer" in refusal(take, bo)
-    assert server.service.leases.holders() == {"case0": ["ana"]}
+    assert server.service.studies.tables.holders() == {"case0": ["ana"]}
 
 
 def test_review_goes_through_the_submitted_cases_in_turn(server, studies):
     fill(studies, 2)
-    slicer, seen = Slicer(server.url), []
+    script, seen = Script(server.url), []
     for strategy in ("random", "random", "review", "review", "review"):
-        seen.append(take(slicer, strategy)["id"])
-        slicer.segments |= scans.heart_segments()
-        slicer.submit()
+        seen.append(take(script, strategy)["id"])
+        script.submit(seen[-1], scans.heart_segments())
     assert seen[0] != seen[1]
     assert seen[2:] == seen[:3]

@@ -1,5 +1,6 @@
 """The server as users start it."""
 
+import re
 import shutil
 import socket
 import subprocess
@@ -17,8 +18,8 @@ from monailabel.client import MONAILabelClient
 from eccomamba_app.errors import EccoMambaError, InputError
 from eccomamba_app.server import launch, users
 from tests.server import scans
-from tests.server.harness import Server, Slicer, wait_for
-from tests.server.helpers import files_under, refusal
+from tests.server.harness import Script, Server, wait_for
+from tests.server.helpers import files_under, refusal, same_segments
 
 APP = Path(__file__).parents[2] / "apps" / "eccomamba"
 
@@ -32,32 +33,33 @@ def test_a_first_start_serves_the_samples_and_a_full_disk_or_a_kill_loses_nothin
     (tmp_path / "temp").mkdir()
     with Server(None, home, env={"TMPDIR": str(tmp_path / "temp")}) as server:
         assert server.url.startswith("http://127.0.0.1:")
-        slicer = Slicer(server.url)
-        assert slicer.next_sample("uncertainty", model="abdomen")["id"] == "example_ct"
-        assert slicer.segments["liver"].sum() * 27 / 1000 > 500  # ml
-        acknowledged = [slicer.submit()["version"]]
-        first = slicer.stored()
+        script = Script(server.url)
+        assert script.next_sample("uncertainty", model="abdomen")["id"] == "example_ct"
+        masks = script.infer("Auto", "example_ct")
+        assert masks["liver"].sum() * 27 / 1000 > 500  # ml
+        acknowledged = [script.submit("example_ct", masks)["version"]]
+        first = script.stored("example_ct")
 
         process = psutil.Process(server.process.pid)
         process.rlimit(psutil.RLIMIT_FSIZE, (4000, psutil.RLIM_INFINITY))
-        slicer.segments["liver"][:, :, ::2] = False
-        assert "disk" in refusal(slicer.submit)
-        other = Slicer(server.url).load(scans.heart(tmp_path / "new.nii.gz"), "Doe Jane")
-        assert "disk" in refusal(other.upload)
-        assert slicer.client.info()["datastore"] == {"total": 2, "completed": 1}
+        masks["liver"][:, :, ::2] = False
+        file, new = script.label_file("example_ct", masks), scans.heart(tmp_path / "new.nii.gz")
+        assert "disk" in refusal(script.submit, "example_ct", masks, file)
+        assert "disk" in refusal(script.upload, new, "Doe Jane")
+        assert script.counts() == {"total": 2, "completed": 1}
         process.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
-        assert (slicer.stored() == first).all()
+        assert same_segments(script.stored("example_ct"), first)
 
         def keep_submitting():
             with suppress(OSError, HTTPException):
                 while True:
-                    acknowledged.append(slicer.submit()["version"])
+                    acknowledged.append(script.submit("example_ct", masks, file)["version"])
 
         thread = threading.Thread(target=keep_submitting)
         thread.start()
         wait_for(lambda: len(acknowledged) >= 3)
-        other.run("cardiac")
-        slicer.train("abdomen", 5.0)
+        script.client.create_session(str(new))
+        script.train("abdomen", 5.0)
         children = process.children()
         process.kill()
         thread.join()
@@ -66,16 +68,16 @@ def test_a_first_start_serves_the_samples_and_a_full_disk_or_a_kill_loses_nothin
         assert "Doe" not in server.log()
 
     with Server(None, home) as server:
-        slicer.url, slicer.client = server.url, MONAILabelClient(server.url)
-        assert [each["version"] for each in slicer.history()][: len(acknowledged)] == acknowledged
-        assert (slicer.stored(version=1) == first).all()
-        assert ((slicer.stored(version=acknowledged[-1]) == 5) == slicer.segments["liver"]).all()
-        assert "broke off" in slicer.client.train_status()["message"]
+        history = script.connect(server.url).history("example_ct")
+        assert [each["version"] for each in history][: len(acknowledged)] == acknowledged
+        assert same_segments(script.stored("example_ct", version=1), first)
+        assert (script.stored("example_ct", version=acknowledged[-1])["liver"] == masks["liver"]).all()
+        assert "broke off" in script.client.train_status()["message"]
     assert not files_under(tmp_path / "temp")
     assert not list((home / "sample-studies" / ".eccomamba" / "scratch").glob("process-*"))
 
 
-def test_tls_and_a_personal_address(home, studies, tmp_path):
+def test_tls_with_a_certificate_that_slicer_must_be_told_to_trust(home, studies, tmp_path, open_slicer):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*making.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
@@ -86,7 +88,24 @@ def test_tls_and_a_personal_address(home, studies, tmp_path):
         assert requests.get(f"{server.url}/info/", verify=certificate).status_code == 401
         assert list(MONAILabelClient(server.url + path).info()["trainers"]) == ["cardiac"]
         assert server.url.startswith("https://")
-        assert path not in server.log()
+        assert path not in server.log() and "trusts this certificate" in server.log()
+
+        scans.heart(studies / "near.nii.gz")
+        slicer = open_slicer(server.url + path)
+        assert slicer.next_sample()["path"] and slicer.submit()["sender"] == "ana"
+        scans.heart(
+            studies / "far.nii.gz", 1, left_handed=True
+        )  # which is downloaded, as on another computer
+        assert "CERTIFICATE_VERIFY_FAILED" in refusal(slicer.next_sample)
+        assert "steps under TLS" in refusal(slicer.next_sample)
+        [steps] = re.findall(
+            r"```python slicerrc\n(.*?)```", (APP.parents[1] / "docs/deployment.md").read_text(), re.DOTALL
+        )
+        slicer.execute(steps.replace("~/eccomamba.pem", str(certificate)))
+        assert slicer.next_sample()["id"] == "far" and slicer.filled()
+        slicer.add_data(scans.heart(tmp_path / "own.nii.gz", 2), "own")
+        slicer.run("cardiac")
+        assert slicer.filled()
 
 
 def test_the_guards_hold_under_monai_labels_own_launcher(home, studies, tmp_path):
@@ -104,15 +123,15 @@ def test_the_guards_hold_under_monai_labels_own_launcher(home, studies, tmp_path
     server.command += ["--app", shutil.copytree(APP, tmp_path / "app"), "--host", "127.0.0.1"]
     server.command += ["--port", str(free_port()), "--uvicorn_app", "eccomamba_app.server.stock:app"]
     with server:
-        slicer = Slicer(server.url)
-        slicer.next_sample("random")
-        assert slicer.submit()["version"] == 1
+        script = Script(server.url)
+        script.next_sample("random")
+        assert script.submit("Doe_Jane", scans.heart_segments())["version"] == 1
         assert (
             requests.get(f"{server.url}/info/", headers={"Origin": "http://pages.example"}).status_code == 403
         )
         assert requests.get(f"{server.url}/logs/").status_code == 404
         assert "no scan called" in refusal(
-            slicer.client.infer, "cardiac", str(studies / "Doe_Jane.nii.gz"), {}
+            script.client.infer, "cardiac", str(studies / "Doe_Jane.nii.gz"), {}
         )
         assert "Doe_Jane" not in server.log()
 
@@ -124,6 +143,12 @@ def test_monai_labels_launcher_cannot_open_the_app_to_a_network_without_users(se
         server.app.on_init_complete()
 
 
+def test_doctor_loads_what_the_server_needs():
+    without = "import sys; sys.modules['jsonschema'] = None; from eccomamba_app.cli import main; main()"
+    result = subprocess.run([sys.executable, "-c", without, "doctor"], capture_output=True, text=True)
+    assert result.returncode == 1 and "jsonschema" in result.stdout
+
+
 def test_what_cannot_work_is_refused_before_the_server_loads(studies, tmp_path, monkeypatch):
     def refused(studies=str(studies), host="127.0.0.1", port=0, **options):
         with pytest.raises(EccoMambaError) as raised:
@@ -131,6 +156,8 @@ def test_what_cannot_work_is_refused_before_the_server_loads(studies, tmp_path, 
         return str(raised.value)
 
     assert "users add" in refused(host="0.0.0.0")
+    users.add("ana")
+    assert "--plain-http" in refused(host="0.0.0.0")
     assert "no folder" in refused(str(tmp_path / "typo"))
     assert "PEM" in refused(certificate=tmp_path / "missing.pem")
     with socket.create_server(("127.0.0.1", 0)) as taken:

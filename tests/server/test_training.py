@@ -7,7 +7,7 @@ import requests
 
 from eccomamba_app.registry import Registry
 from tests.server import scans
-from tests.server.harness import Slicer, wait_for
+from tests.server.harness import Script, wait_for
 from tests.server.helpers import refusal
 from tests.server.scans import HEART
 
@@ -18,9 +18,8 @@ def child():
 
 
 def submit(server, folder, name, seed, names):
-    slicer = Slicer(server.url).load(scans.heart(folder / "scan.nii.gz", seed), name)
-    slicer.segments |= dict(zip(names, scans.heart_segments().values(), strict=True))
-    return slicer.submit()
+    masks = dict(zip(names, scans.heart_segments().values(), strict=True))
+    return Script(server.url).upload(scans.heart(folder / "scan.nii.gz", seed), name).submit(name, masks)
 
 
 def test_with_too_few_labels_a_run_ends_as_a_candidate_and_says_why(start, drawn):
@@ -38,38 +37,50 @@ def test_with_too_few_labels_a_run_ends_as_a_candidate_and_says_why(start, drawn
     reason = Registry().get("cardiac", "v1").verdict
     assert "held-out" in reason
     assert "<polyline" in requests.get(drawn.url).text
-    drawn.client.set_server_url(start().url)
+    drawn.connect(start().url)
     assert reason in drawn.client.info()["models"]["cardiac"]["description"]
-    assert reason in drawn.submit()["training"]
+    assert reason in drawn.submit("heart", scans.heart_segments())["training"]
 
 
-def test_wrong_labels_are_not_promoted_and_two_frames_count_as_one_patient(server, slicer, tmp_path):
+def test_wrong_labels_are_not_promoted_and_two_frames_count_as_one_patient(server, script, tmp_path):
     ledger = Registry().folder("cardiac") / "patients.json"
     for seed in range(8):
         submit(server, tmp_path, f"patient{min(seed, 6):03}_frame{seed:02}", seed + 1, HEART[::-1])
-    slicer.train("cardiac", 0.03)
-    status = slicer.trained()
+    script.train("cardiac", 0.03)
+    status = script.trained()
     assert (status["status"], status["promoted"]) == ("DONE", False), status
     assert "Check their names" in status["message"]
     assert Registry().serving("cardiac").version.startswith("shipped")
     assert (ledger.read_text().count("train"), ledger.read_text().count("validation")) == (4, 3)
 
 
-def test_a_second_round_of_labels_wins_a_promotion_with_no_restart(server, slicer, tmp_path):
+def test_a_second_round_of_labels_wins_a_promotion_with_no_restart(server, script, tmp_path):
     ledger, places = Registry().folder("cardiac") / "patients.json", {}
     for seeds, minutes in ((range(3), 0.01), (range(3, 7), 0.3)):
         for seed in seeds:
             submit(server, tmp_path, f"patient{9 - seed:03}", seed + 1, HEART)
-        slicer.train("cardiac", minutes)
-        status = slicer.trained()
+        script.train("cardiac", minutes)
+        status = script.trained()
         earlier, places = places, json.loads(ledger.read_text())["patients"]
         assert earlier.items() <= places.items()
     assert (status["version"], status["promoted"]) == ("v2", True), status
-    slicer.run("cardiac")
-    assert slicer.result["version"] == "v2"
+    script.infer("cardiac", "heart")
+    assert script.result["version"] == "v2"
     Registry().rollback("cardiac")
-    slicer.run("cardiac")
-    assert slicer.result["version"].startswith("shipped")
+    script.infer("cardiac", "heart")
+    assert script.result["version"].startswith("shipped")
+
+
+def test_training_follows_the_folder_and_its_split(server, script, studies, tmp_path):
+    for seed in range(4):
+        submit(server, tmp_path, f"patient{seed}", seed + 1, HEART)
+    (studies / "split.json").write_text(
+        '{"train": ["patient0", "patient1"], "test": ["patient2", "patient3"]}'
+    )
+    (studies / "patient1.nii.gz").unlink()
+    script.train("cardiac", 0.01)
+    assert "(patient1): the scan is no longer among the studies" in script.trained()["message"]
+    assert Registry().get("cardiac", "v1").card.training.endswith("on 1 cases.")
 
 
 def test_a_stop_and_a_crash_leave_the_model_and_are_reported(server, drawn):

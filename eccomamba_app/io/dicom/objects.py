@@ -23,7 +23,7 @@ from eccomamba_app.image.volume import Volume
 from eccomamba_app.io.dicom.instances import Frame
 from eccomamba_app.io.dicom.series import Series
 from eccomamba_app.io.dicom.tags import describe
-from eccomamba_app.registry.card import Card, Label
+from eccomamba_app.registry.card import Label, Legend
 from eccomamba_app.storage import replacing
 
 MAKER = "EccoMamba"
@@ -80,7 +80,7 @@ def save(dataset: Dataset, path: Path) -> None:
         dataset.save_as(draft, enforce_file_format=True)
 
 
-def title_of(card: Card, version: str, corrected_by: str | None) -> str:
+def title_of(card: Legend, version: str, corrected_by: str | None) -> str:
     return f"{MAKER} {card.name}, corrected" if corrected_by else f"{MAKER} {card.name} {version}, automatic"
 
 

@@ -52,7 +52,7 @@ class Folder:
     def load(self, files: Collection[File]) -> Iterator[tuple[File, Dataset | bytes]]:
         for file in files:
             path = Path(self.origin, file.name)
-            yield file, _load(file, partial(_file_stamp, path), path.read_bytes)
+            yield file, _load(file, partial(stamp_of, path), path.read_bytes)
 
 
 _folder = lru_cache(maxsize=1)(Folder)  # one object for a folder's files, in memory and in a pickle
@@ -89,10 +89,6 @@ def scan(root: Path, known: Known) -> Iterator[Instance]:
         yield _unreadable(Path(error.filename), error)
 
 
-def _file_stamp(path: Path) -> str:
-    return stamp_of(path.stat())
-
-
 def _member_stamp(archive: zipfile.ZipFile, name: str) -> str:
     member = archive.getinfo(name)
     return f"{member.file_size}-{member.CRC}"
@@ -107,7 +103,7 @@ def _scan_file(path: Path, known: Known) -> Iterator[Instance]:
     try:
         if not path.is_file():
             return
-        file = File(place, path.name, _file_stamp(path))
+        file = File(place, path.name, stamp_of(path))
         if path.suffix.lower() == ".zip":
             yield from _scan_zip(file, path, known)
         elif instance := known.get((place, file.name, file.stamp)) or _read_header(

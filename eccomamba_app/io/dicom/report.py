@@ -13,7 +13,7 @@ from eccomamba_app.io.dicom import objects
 from eccomamba_app.io.dicom.objects import MAKER, line, make_uid
 from eccomamba_app.io.dicom.series import Series
 from eccomamba_app.io.dicom.stacks import grouped
-from eccomamba_app.registry.card import Card, Label
+from eccomamba_app.registry.card import Label, Legend
 
 if TYPE_CHECKING:
     from eccomamba_app.measure.quantities import Measurement
@@ -52,7 +52,7 @@ def build_report(
     series: Series,
     segs: Mapping[int, Dataset],
     rows: Iterable["Measurement"],
-    card: Card,
+    card: Legend,
     version: str,
     seed: str,
 ) -> Dataset:

@@ -19,7 +19,7 @@ from eccomamba_app.io.dicom.instances import Frame
 from eccomamba_app.io.dicom.objects import MAKER, Encoder, decimals, item, line, make_uid
 from eccomamba_app.io.dicom.series import Series
 from eccomamba_app.io.dicom.stacks import grouped
-from eccomamba_app.registry.card import Card, Label
+from eccomamba_app.registry.card import Label, Legend
 
 ANATOMY = Code("91723000", "SCT", "Anatomical Structure")
 
@@ -27,7 +27,7 @@ ANATOMY = Code("91723000", "SCT", "Anatomical Structure")
 def build_seg(
     series: Series,
     labels: Volume,
-    card: Card,
+    card: Legend,
     version: str,
     seed: str,
     phase: int = 0,
@@ -64,7 +64,9 @@ def build_seg(
     return seg
 
 
-def _segment(number: int, label: Label, series: Series, card: Card, version: str, automatic: bool) -> Dataset:
+def _segment(
+    number: int, label: Label, series: Series, card: Legend, version: str, automatic: bool
+) -> Dataset:
     algorithm = AlgorithmIdentificationSequence(
         line(f"{MAKER} {card.name}"), codes.DCM.ArtificialIntelligence, line(version)
     )

@@ -18,7 +18,7 @@ from eccomamba_app.io.dicom.series import Series
 from eccomamba_app.io.dicom.tags import FrameTags, Tags, frames_of
 from eccomamba_app.io.dicom.web import Pacs
 from eccomamba_app.io.voxels import LPS
-from eccomamba_app.registry.card import Card, Label
+from eccomamba_app.registry.card import Label, Legend
 
 _SPLEEN = "78961009"
 
@@ -43,7 +43,7 @@ def segmentations_of(series: Series, among: Iterable[Series]) -> Iterator[Datase
                 yield from (seg for _, seg in file.place.load([file]) if isinstance(seg, Dataset))
 
 
-def read_seg(source: Path | Dataset, series: Series, card: Card, phase: int = 0) -> Imported | None:
+def read_seg(source: Path | Dataset, series: Series, card: Legend, phase: int = 0) -> Imported | None:
     """None if the SEG was drawn on another series or another phase."""
     name = source.name if isinstance(source, Path) else "The segmentation"
     try:
@@ -54,7 +54,7 @@ def read_seg(source: Path | Dataset, series: Series, card: Card, phase: int = 0)
         raise InputError(f"{name} is cut short, corrupt or no DICOM SEG. Export it again.") from error
 
 
-def _read(seg: Tags, name: str, series: Series, card: Card, phase: int) -> Imported | None:
+def _read(seg: Tags, name: str, series: Series, card: Legend, phase: int) -> Imported | None:
     referenced = [
         each
         for each in seg.items("ReferencedSeriesSequence")
@@ -104,7 +104,7 @@ def _image(reference: Tags) -> tuple[str, int | None]:
     return reference.text("ReferencedSOPInstanceUID"), int(frame) - 1 if frame else None
 
 
-def _match(segments: list[Tags], card: Card) -> dict[float, Label]:
+def _match(segments: list[Tags], card: Legend) -> dict[float, Label]:
     """By name first, since that is what people saw and checked, and then by code."""
     concepts = [segment.item("SegmentedPropertyTypeCodeSequence") for segment in segments]
     modifiers = [concept.item("SegmentedPropertyTypeModifierCodeSequence") for concept in concepts]

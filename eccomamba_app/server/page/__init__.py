@@ -4,18 +4,18 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from io import BytesIO
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
 import jinja2
+from cachetools import LRUCache
 from starlette.responses import FileResponse, HTMLResponse, Response
 
 from eccomamba_app.errors import NotFoundError
+from eccomamba_app.labelling.service import Service
 from eccomamba_app.measure.overlay import overlay
-from eccomamba_app.server.calls import Call
-from eccomamba_app.server.service import Service
 from eccomamba_app.studies import LabelVersion
-from eccomamba_app.studies.memory import Memory
 
 ROWS = 25
 CURVE_SIZE = (600, 120)
@@ -52,7 +52,7 @@ def polyline(curve: list[tuple[int, float]]) -> str:
 class Page:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._thumbnails: Memory[bytes] = Memory(32 << 20, most=2000)
+        self._thumbnails: LRUCache[object, bytes] = LRUCache(32 << 20, len)  # one thread draws them all
         loader = jinja2.FileSystemLoader(_FOLDER)
         self._template = jinja2.Environment(
             loader=loader,
@@ -62,59 +62,63 @@ class Page:
             lstrip_blocks=True,
         ).get_template("page.html")
 
-    def html(self, call: Call) -> Response:
-        service, store = self._service, self._service.store
-        entries, history, current = store.entries(), store.history(), store.current()
-        versions = defaultdict(list)
-        for version in reversed(history):
-            versions[version.case].append(version)
-        queue = service.worklist.order(shuffle=False)
-        pages = max(1, math.ceil(max(len(queue), len(versions)) / ROWS))
-        page = min(max(call.number("page"), 1), pages) if "page" in call.query else 1
-        shown = slice((page - 1) * ROWS, page * ROWS)
-        registry = service.models.registry
+    def html(self, base: str, page: int) -> Response:
+        service, studies = self._service, self._service.studies
+        counts, history, rivals = service.counts(), studies.history, studies.rivals()
+        latest = history.derived("latest first", lambda: _latest_first(history.versions()))
+        labelled = [*rivals, *(case for case in latest if case not in rivals)]
+        pages = max(1, math.ceil(max(counts["total"] - counts["completed"], len(labelled)) / ROWS))
+        page = min(max(page, 1), pages)
+        first, registry = (page - 1) * ROWS, service.models.registry
         return HTMLResponse(
             self._template.render(
-                base=call.base,
-                counts=service.counts(),
+                base=base,
+                counts=counts,
                 page=page,
                 pages=pages,
-                queue=list(enumerate(queue, start=1))[shown],
-                labelled=list(versions.items())[shown],
-                entries=entries,
-                current=current,
-                prelabels=store.current("original"),
-                holders=service.leases.holders(),
-                problems=service.prelabels.problems.copy(),
-                undelivered={version.uid for version in store.undelivered()},
+                queue=list(
+                    islice(enumerate(service.queue.order(shuffle=False), start=1), first, first + ROWS)
+                ),
+                labelled=[(case, history.versions(case)[::-1]) for case in labelled[first : first + ROWS]],
+                any_labelled=bool(labelled),
+                entries=studies.cases.entries(),
+                remote=studies.cases.source and studies.cases.source.remote,
+                current=studies.all_current(),
+                prelabels=studies.all_current("original"),
+                rivals=rivals,
+                holders=studies.tables.holders(),
+                problems=service.found.problems.copy(),
+                undelivered=studies.tables.undelivered(),
+                held_up=list(service.deliveries.problems.copy().items()),
                 models=[
                     (registry.serving(name), registry.versions(name)[::-1]) for name in service.models.names
                 ],
                 runs=service.trainer.runs[:-11:-1],
-                rounds=rounds(history),
+                rounds=history.derived("rounds", lambda: rounds(history.versions())),
                 polyline=polyline,
                 curve_size=CURVE_SIZE,
             )
         )
 
-    def thumbnail(self, call: Call) -> Response:
-        store, case = self._service.store, call.need("image")
-        version = store.current().get(case) or store.current("original").get(case)
-        key = (store.find(case)[1], version.uid if version else None)
-        if (picture := self._thumbnails.get(key)) is None:
-            scan = store.open(case, keep=False)
-            mask, card = None, None
-            if version and version.content == scan.content:
-                mask, card = (
-                    store.read_label(version),
-                    self._service.models.registry.serving(version.model).card,
-                )
-            overlay(scan.image, mask, card, height=128).save(buffer := BytesIO(), "JPEG", quality=85)
-            picture = buffer.getvalue()
-            self._thumbnails.put(key, picture, len(picture))
+    def thumbnail(self, case: str) -> Response:
+        studies = self._service.studies
+        content = studies.content(case)
+        version = studies.current(case, content) or studies.current(case, content, "original")
+        if (picture := self._thumbnails.get(key := (content, version and version.uid))) is None:
+            mask = studies.history.read(version).voxels if version else None
+            legend = self._service.library.structures.legend(version) if version else None
+            image = studies.open(case, keep=False).image
+            overlay(image, mask, legend, height=128).save(buffer := BytesIO(), "JPEG", quality=85)
+            picture = self._thumbnails[key] = buffer.getvalue()
         return Response(picture, media_type="image/jpeg")
 
-    def asset(self, call: Call) -> Response:
-        if (name := call.path["asset"]) not in _ASSETS:
+    def asset(self, name: str) -> Response:
+        if name not in _ASSETS:
             raise NotFoundError("There is no such page.")
         return FileResponse(_FOLDER / name, media_type=_ASSETS[name])
+
+
+def _latest_first(history: list[LabelVersion]) -> list[str]:
+    return list(
+        dict.fromkeys(each.case for each in sorted(history, key=lambda each: each.time, reverse=True))
+    )

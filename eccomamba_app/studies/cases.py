@@ -1,0 +1,164 @@
+"""Which cases there are, and which voxels each of them holds."""
+
+import hashlib
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from eccomamba_app import io
+from eccomamba_app.errors import InputError, StorageError
+from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.io.sources import crc_of, stamp_of
+from eccomamba_app.studies.files import Listing, ids_of
+from eccomamba_app.studies.index import Index
+from eccomamba_app.studies.records import Entry, Source
+
+GONE = "gone"  # the stamp of a series that its source no longer lists
+
+
+class Known(NamedTuple):
+    """What a case held when it was last read."""
+
+    file: str | None = None
+    stamp: str | None = None
+    crc: int | None = None
+    content: str | None = None
+    patient: str | None = None
+
+
+class Cases:
+    def __init__(self, folder: Path, index: Index) -> None:
+        self._folder, self._index = folder, index
+        self.listing = Listing(folder)
+        self.source: Source | None = None
+        self.offline = False  # whether the series that were last seen stand in for a PACS
+        self.known = {case: Known(*row) for case, *row in index.read("SELECT * FROM cases")}
+        self.changes = 0  # counts those to the entries and to `known`
+        self._lock = threading.RLock()
+        self._unsaved: set[str] = set()
+        self._entries: dict[str, Entry] = {}
+        self._made_from: tuple[object, object] = (None, None)
+        index.refills.append(lambda: self._unsaved.update(self.known))
+
+    def entries(self, thorough: bool = False) -> dict[str, Entry]:
+        """It is a new object after each change."""
+        with self._lock:
+            stamps = self.listing.renew(thorough)
+            others = self.source.entries() if self.source else None
+            if stamps is not self._made_from[0] or others is not self._made_from[1]:
+                if others is not None and others is not self._made_from[1]:
+                    self._note_gone(others)
+                self._entries = {**(others or self._last_seen()), **self._file_entries(stamps)}
+                self._made_from = stamps, others
+                self.changes += 1
+            return self._entries
+
+    def find(self, case: str) -> Entry | None:
+        """As it is at this moment."""
+        if (entry := self._entries.get(case)) and entry.file:
+            with suppress(OSError):
+                return replace(entry, stamp=stamp_of(self._folder / entry.file))
+        return self.entries().get(case)
+
+    def content(self, entry: Entry, verify: bool = False) -> str | None:
+        """If it is known without reading the voxels. To `verify` is to look at the file's bytes too."""
+        known = self.known.get(entry.id, Known())
+        same = (known.stamp or "") == entry.stamp
+        if entry.file and (verify or (not same and known.crc is not None)):
+            if known.crc != crc_of(self._folder / entry.file):
+                return None
+            if not same:  # it was only touched or copied
+                self.note(entry, known.content, known.crc)
+            return known.content
+        return known.content if same else None
+
+    def read(self, entry: Entry) -> tuple[Volume, str]:
+        if entry.file:
+            crc, image = crc_of(self._folder / entry.file), io.read_volume(self._folder / entry.file)
+            if self.find(entry.id) != entry:
+                raise InputError(f"The file of '{entry.id}' changed while it was read. Try again.")
+        elif self.source:
+            crc, image = None, self.source.read(entry)
+        else:
+            raise InputError(f"There is no copy of '{entry.id}' here. Open it through the server first.")
+        self.note(entry, content := self.identify(image), crc)
+        return image, content
+
+    def grid(self, entry: Entry) -> Grid:
+        return (
+            self.source.grid(entry)
+            if self.source and not entry.file
+            else io.read_grid(self._folder / str(entry.file))
+        )
+
+    def grid_of(self, content: str) -> np.ndarray | None:
+        """Its affine."""
+        rows = self._index.read(
+            "SELECT affine FROM grids WHERE digest=? AND content=?", content[:64], content
+        )
+        return np.frombuffer(rows[0][0], "<f8").reshape(4, 4) if rows else None
+
+    def identify(self, image: Volume) -> str:
+        """Headers round differently, so a grid is compared with those seen before, not hashed alone."""
+        digest, grid = io.content_hash(image), image.grid
+        for content, affine in self._index.read("SELECT content, affine FROM grids WHERE digest=?", digest):
+            if grid.matches(Grid(grid.shape, np.frombuffer(affine, "<f8").reshape(4, 4))):
+                return str(content)
+        affine = grid.affine.astype("<f8").tobytes()
+        content = f"{digest}-{hashlib.sha256(affine).hexdigest()[:12]}"
+        with suppress(StorageError):
+            self._index.write("INSERT OR IGNORE INTO grids VALUES (?, ?, ?)", digest, content, affine)
+        return content
+
+    def note(self, entry: Entry, content: str | None, crc: int | None) -> None:
+        with self._lock:
+            old = self.known.get(entry.id, Known())
+            patient = entry.patient or (old.patient if old.content == content else None)
+            self._remember({entry.id: Known(entry.file, entry.stamp, crc, content, patient)})
+
+    def save(self) -> None:
+        with self._lock:
+            if cases := list(self._unsaved):
+                with self._index.writing() as database:
+                    rows = [(case, *self.known[case]) for case in cases]
+                    database.executemany("INSERT OR REPLACE INTO cases VALUES (?, ?, ?, ?, ?, ?)", rows)
+                self._unsaved.difference_update(cases)
+
+    def _remember(self, changes: Mapping[str, Known]) -> None:
+        self.known.update(changes)
+        self._unsaved.update(changes)
+        self.changes += 1
+        with suppress(StorageError):  # reading goes on when the disk is full or read-only
+            self.save()
+
+    def _note_gone(self, listed: Mapping[str, Entry]) -> None:
+        series = {case: known for case, known in self.known.items() if not known.file and known.stamp != GONE}
+        if gone := {case: known._replace(stamp=GONE) for case, known in series.items() if case not in listed}:
+            self._remember(gone)
+
+    def _last_seen(self) -> dict[str, Entry]:
+        known = self.known.items() if self.offline else ()
+        return {
+            case: Entry(case, each.stamp or "")
+            for case, each in known
+            if not each.file and each.stamp != GONE
+        }
+
+    def _file_entries(self, stamps: Mapping[str, str]) -> dict[str, Entry]:
+        ids = ids_of(stamps, {known.file: case for case, known in self.known.items() if known.file})
+        entries, changes = {}, {}
+        for file, case in ids.items():
+            old = self._entries.get(case)
+            if old is None or old.file != file or old.stamp != stamps[file]:
+                old, known = Entry(case, stamps[file], file), self.known.get(case, Known())
+                if known.file != file:
+                    changes[case] = known._replace(file=file)
+            entries[case] = old
+        if changes:
+            self._remember(changes)
+        return entries

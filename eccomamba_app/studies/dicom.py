@@ -1,0 +1,167 @@
+"""CT and MR series as cases, SEGs as their pre-labels, and submitted labels back as SEG and report."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+from pydicom import Dataset
+
+from eccomamba_app.errors import InputError, NotFoundError
+from eccomamba_app.image.masks import NamedMask
+from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.io import dicom
+from eccomamba_app.io.dicom import views
+from eccomamba_app.measure.quantities import Measurement, measure_phase, measurements
+from eccomamba_app.registry.card import Legend
+from eccomamba_app.storage import private_folder, write_atomically
+from eccomamba_app.studies.catalogue import Catalogue
+from eccomamba_app.studies.records import Entry, LabelVersion, Source
+from eccomamba_app.studies.store import DICOM_LABELS, Studies
+
+ENDS = {"ED": "end-diastole", "ES": "end-systole"}
+
+ChooseEnds = Callable[[list[Volume]], tuple[int, int]]
+
+
+class _Ends(BaseModel):
+    format: Literal[1] = 1
+    phases: tuple[int, int]
+
+
+class DicomSource(Source):
+    def __init__(self, studies: Studies, address: str | None, choose_ends: ChooseEnds | None) -> None:
+        """Only a server can `choose_ends` of a new cine. It does not wait long for the first listing."""
+        self.remote = address is not None
+        self._studies, self._state = address or studies.folder, studies.state / "dicom"
+        self._choose_ends, self._choosing = choose_ends, threading.Lock()
+        self._series: dict[str, dicom.Series] = {}
+        self._entries: dict[str, Entry] | None = None
+        self._catalogue = Catalogue(self._studies, studies.cases.listing, self._state / "headers", self._list)
+        self._catalogue.start(patient=choose_ends is None)
+
+    def entries(self) -> Mapping[str, Entry] | None:
+        self._catalogue.renew_if_due()
+        return self._entries
+
+    def read(self, entry: Entry) -> Volume:
+        series, phase = self._locate(entry)
+        return series.read([phase])[0]
+
+    def grid(self, entry: Entry) -> Grid:
+        return self._series_of(entry).grid
+
+    def prelabel(self, entry: Entry, legends: Sequence[Legend]) -> tuple[NamedMask, str] | None:
+        """No SEG is ground truth, whoever made it, until someone has submitted it here."""
+        series, phase = self._locate(entry)
+        if not (
+            found := self._best_seg(
+                series, phase, [each for each in legends if each.modality == series.modality]
+            )
+        ):
+            return None
+        origin = "an automatic DICOM SEG" if found.automatic else "an edited DICOM SEG"
+        return NamedMask.of(found.labels.voxels, found.names), origin
+
+    def deliver(
+        self, entry: Entry, image: Volume, labels: Volume, legend: Legend, version: LabelVersion
+    ) -> str:
+        series, phase = self._locate(entry)
+        if series.unreferenced:
+            return f"No DICOM SEG was written for this series: {series.unreferenced}."
+        model = version.began_from or "none"
+        seg = dicom.build_seg(
+            series, labels, legend, model, version.uid, phase, version.sender, version.known
+        )
+        rows = self._measure(series, phase, image, labels, legend)
+        report = dicom.build_report(series, {phase: seg}, rows, legend, model, version.uid)
+        if isinstance(self._studies, str):
+            dicom.Pacs(self._studies).store([seg, report])
+            return "Stored in the PACS as a DICOM SEG, with its measurements."
+        name, folder = f"{entry.id}.{legend.name}", private_folder(self._studies / DICOM_LABELS)
+        dicom.save(seg, folder / f"{name}.seg.dcm")
+        dicom.save(report, folder / f"{name}.sr.dcm")
+        return f"Written to {DICOM_LABELS / name}.seg.dcm, with its measurements."
+
+    def _list(self, found: list[dicom.Series]) -> None:
+        cases = [(entry, series) for series in found if not series.reason for entry in _entries_of(series)]
+        self._series = {entry.id: series for entry, series in cases}
+        self._entries = {entry.id: entry for entry, _ in cases}
+
+    def _series_of(self, entry: Entry) -> dicom.Series:
+        if not (series := self._series.get(entry.id)):
+            raise NotFoundError(f"The series of '{entry.id}' is no longer among the studies.")
+        return series
+
+    def _locate(self, entry: Entry) -> tuple[dicom.Series, int]:
+        series = self._series_of(entry)
+        return series, self._ends(series)[entry.id.endswith("ES")] if series.phases > 1 else 0
+
+    def _ends(self, series: dicom.Series) -> tuple[int, int]:
+        """The choice is made once and stored: a better model must not move a case from under its label."""
+        # A cine that was still arriving had another size, and is looked at again.
+        path = self._state / "cine" / f"{series.id}-{series.grid.shape[2]}x{series.phases}.json"
+        if not path.exists():
+            if self._choose_ends is None:
+                raise InputError(f"Open {series} through the server first.")
+            with self._choosing:
+                if not path.exists():
+                    write_atomically(path, _Ends(phases=self._choose_ends(series.read())).model_dump_json())
+        return _Ends.model_validate_json(path.read_bytes()).phases
+
+    def _measure(
+        self, series: dicom.Series, phase: int, image: Volume, labels: Volume, legend: Legend
+    ) -> list[Measurement]:
+        """Of a cine, function as well, once the other end of the beat has a SEG."""
+        measured = measure_phase(image, labels, legend)
+        if series.phases == 1:
+            return measurements([measured], legend)
+        ends = self._ends(series)
+        other = ends[phase == ends[0]]
+        if not (found := self._best_seg(series, other, [legend])):
+            return [replace(row, phase=phase) for row in measurements([measured], legend)]
+        phases = [measured] * series.phases  # only the two ends are looked at, and no grey values
+        phases[other] = measure_phase(found.labels, found.labels, legend)
+        return measurements(phases, legend, ends)
+
+    def _best_seg(self, series: dicom.Series, phase: int, legends: list[Legend]) -> dicom.Imported | None:
+        """One that a person has worked on before an automatic one, and then the latest."""
+
+        def readable() -> Iterator[dicom.Imported]:
+            for seg in self._segs(series):
+                for legend in legends:
+                    with suppress(InputError):
+                        if (
+                            found := dicom.read_seg(seg, series, legend, phase)
+                        ) and found.labels.voxels.any():
+                            yield found
+
+        return max(
+            readable(), key=lambda found: (not found.automatic, found.made, len(found.names)), default=None
+        )
+
+    def _segs(self, series: dicom.Series) -> Iterator[Dataset | Path]:
+        if isinstance(self._studies, Path):  # the catalogue may not have seen these yet
+            yield from (self._studies / DICOM_LABELS).glob(f"{_case_of(series)}*.seg.dcm")
+        with suppress(dicom.PacsError):  # a case that was downloaded before opens without the PACS
+            yield from dicom.segmentations_of(series, self._catalogue.series or ())
+
+
+def _entries_of(series: dicom.Series) -> list[Entry]:
+    # Slicer makes a file name of the title.
+    words = re.findall(r"[\w.+-]+", f"{series.modality} {series.description}")
+    title = f"{' '.join(words)[:48]} {series.id[:8]}"
+    whole = Entry(_case_of(series), series.stamp, None, series.patient, title, series.modality)
+    if series.phases == 1:
+        return [whole]
+    if series.modality != "MR" or views.is_long_axis(series) or views.doubt_of_short_axis(series):
+        return []
+    return [replace(whole, id=f"{whole.id}_{end}", title=f"{title} {name}") for end, name in ENDS.items()]
+
+
+def _case_of(series: dicom.Series) -> str:
+    return f"{series.modality}_{series.id}"
