@@ -4,29 +4,21 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.scans import saved_ct
+from benchmarks.timing import seconds
 from eccomamba_app import Segmenter, io, training
 from eccomamba_app.corrections import Session
 from eccomamba_app.datasets import open_dataset
 from eccomamba_app.inference.evaluation import evaluate
-from eccomamba_app.labelling import ranking as selection
 from eccomamba_app.storage import shipped
-from tests.server.harness import Server, Slicer
+from tests.server.harness import Script, Server
 
 BUDGET_MINUTES = 0.1
-
-
-def seconds(work: Callable[..., object], *arguments: object) -> float:
-    began = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - began
 
 
 def command(*arguments: object) -> None:
@@ -41,23 +33,22 @@ def measure(name: str, scan: Path, folder: Path) -> dict[str, dict[str, float]]:
     points = [tuple(point) for point in np.random.default_rng(0).choice(beside, 2).tolist()]
     studies.mkdir()
     with Server(studies, folder / "home", "--model", name) as server:
-        slicer = Slicer(server.url).load(scan, "case").upload()
-        slicer.run(name)
-        click = partial(slicer.infer, f"{name}_clicks")
+        script = Script(server.url).upload(scan, "case")
+        masks = script.infer(name, "case")
+        click = partial(script.request, f"{name}_clicks", "case")
         click({label.name: points[:1]})
         http = {
             "Click": seconds(click, {label.name: points}),
-            "Segment": seconds(slicer.infer, name, {}),
-            "Next Sample": seconds(slicer.client.next_sample, "uncertainty", {}),
+            "Segment": seconds(script.request, name, "case", {}),
+            "Next Sample": seconds(script.next_sample),
         }
-        slicer.submit()
-        http["Train"] = seconds(lambda: (slicer.train(name, BUDGET_MINUTES), slicer.trained()))
+        script.submit("case", masks)
+        http["Train"] = seconds(lambda: (script.train(name, BUDGET_MINUTES), script.trained()))
     session, cases = Session(model, image, mask), open_dataset(studies).cases
     session.clicks({label.id: points[:1]})
     python = {
         "Segment": seconds(lambda: model.segment(scan).save(folder / "python.nrrd")),
         "Click": seconds(session.clicks, {label.id: points}),
-        "Score for Next Sample": seconds(selection.score, model, image),
         "Evaluate": seconds(evaluate, model, cases),
         "Train": seconds(training.retrain, name, cases, BUDGET_MINUTES),
     }

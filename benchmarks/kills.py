@@ -25,7 +25,8 @@ import requests
 from eccomamba_app.registry import Registry
 from eccomamba_app.server import launch
 from tests.server import scans
-from tests.server.harness import Slicer
+from tests.server.harness import Script
+from tests.server.helpers import same_segments
 
 
 def serve(studies: Path, pipe: Connection) -> None:
@@ -43,8 +44,9 @@ def serve(studies: Path, pipe: Connection) -> None:
     launch.serve(str(studies), ["cardiac"], "127.0.0.1", 0, ready=lambda address, _: pipe.send(address))
 
 
-def label_of(number: int) -> np.ndarray:
-    return np.roll(scans.heart_labels(), (number % 100, number // 100), axis=(0, 1))
+def label_of(number: int) -> dict[str, np.ndarray]:
+    shift = number % 100, number // 100
+    return {name: np.roll(mask, shift, axis=(0, 1)) for name, mask in scans.heart_segments().items()}
 
 
 class Trial:
@@ -57,43 +59,44 @@ class Trial:
         self.promotions: list[str] = []
         self.checked: set[int | str] = set()
 
-    def submit(self, slicer: Slicer) -> None:
+    def submit(self, script: Script) -> None:
         number = next(self.numbers)
-        slicer.segments = {name: label_of(number) == value for value, name in enumerate(scans.HEART, start=1)}
-        self.labels[slicer.submit()["version"]] = number
+        self.labels[script.submit("heart", label_of(number))["version"]] = number
 
-    def upload(self, slicer: Slicer) -> None:
+    def upload(self, script: Script) -> None:
         number = next(self.numbers)
         file = scans.heart(self.folder / "upload.nii.gz", number)
-        slicer.client.upload_image(str(file), f"upload{number}")
+        script.client.upload_image(str(file), f"upload{number}")
         self.uploads[f"upload{number}"] = file.read_bytes()
 
-    def check(self, slicer: Slicer, everything: bool) -> Counter[str]:
+    def check(self, script: Script, everything: bool) -> Counter[str]:
         """All must be listed. The voxels are compared after the next restart, and again after the last."""
         faults: Counter[str] = Counter()
-        versions, cases = {each["version"] for each in slicer.history()}, slicer.client.datastore()["objects"]
+        versions, cases = {each["version"] for each in script.history("heart")}, script.cases()
         done = set() if everything else self.checked
         for version, number in self.labels.items():
             whole = version in versions and (
-                version in done or (slicer.stored(version) == label_of(number)).all()
+                version in done or same_segments(script.stored("heart", version=version), label_of(number))
             )
             faults["Labels lost or changed"] += not whole
         for case, sent in self.uploads.items():
-            address = f"{slicer.url}/datastore/image?image={case}"
+            address = f"{script.url}/datastore/image?image={case}"
             faults["Uploads lost or changed"] += not (
                 case in cases and (case in done or requests.get(address).content == sent)
             )
         self.checked |= {*self.labels, *self.uploads}
-        slicer.run("cardiac")  # loading the weights compares their checksum
-        stale = self.promotions and int(slicer.result["version"][1:]) < int(self.promotions[-1][1:])
-        faults["Restarts without a whole, current model"] += bool(stale or not slicer.filled())
+        masks = script.infer("cardiac", "heart")  # loading the weights compares their checksum
+        stale = self.promotions and int(script.result["version"][1:]) < int(self.promotions[-1][1:])
+        faults["Restarts without a whole, current model"] += bool(
+            stale or not any(map(np.any, masks.values()))
+        )
         return faults
 
 
-def repeat(action: Callable[[Slicer], None], slicer: Slicer) -> None:
+def repeat(action: Callable[[Script], None], script: Script) -> None:
     with suppress(OSError, HTTPException):  # the kill
         while True:
-            action(slicer)
+            action(script)
 
 
 def main() -> None:
@@ -103,7 +106,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["ECCOMAMBA_HOME"] = str(Path(temporary) / "home")
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["eccomamba_app.server.app", "uvicorn", "tests.server.harness"])
+        context.set_forkserver_preload(["eccomamba_app.server.monai.app", "uvicorn", "tests.server.harness"])
         trial, studies = Trial(Path(temporary)), Path(temporary) / "studies"
         scan = scans.heart(studies / "heart.nii.gz")
         for killed in range(kills + 1):
@@ -112,7 +115,7 @@ def main() -> None:
             process.start()
             theirs.close()
             address = pipe.recv()
-            submitter, uploader = Slicer(address).load(scan, "heart").upload(), Slicer(address)
+            submitter, uploader = Script(address).upload(scan, "heart"), Script(address)
             faults.update(trial.check(submitter, everything=killed == kills))
             if killed < kills:
                 with ThreadPoolExecutor() as pool:

@@ -13,7 +13,7 @@ import psutil
 from monailabel.client import MONAILabelClient
 
 from tests.server import scans
-from tests.server.harness import Server, Slicer, wait_for
+from tests.server.harness import Script, Server, wait_for
 
 CLIENTS = 8
 CASES = 16
@@ -34,9 +34,8 @@ def main() -> None:
 
 
 def report(server: Server, total: int) -> None:
-    first = Slicer(server.url)
-    first.next_sample("random")
-    first.submit()
+    first = Script(server.url)
+    first.submit(first.next_sample("random")["id"], scans.heart_segments())
     first.train("cardiac", 60.0)
     wait_for(lambda: first.client.train_status()["fraction"] or not first.client.train_status(True))
 
@@ -44,18 +43,32 @@ def report(server: Server, total: int) -> None:
     memory, failures, waits = [], [], []
 
     def work(number: int) -> None:
-        slicer, generator = Slicer(server.url, f"user{number}"), np.random.default_rng(number)
+        script, generator = Script(server.url, f"user{number}"), np.random.default_rng(number)
+        case, scene = "", {}
 
-        def point() -> list[int]:
-            return generator.choice(np.argwhere(scans.heart_labels() == 1)).tolist()
+        def next_sample() -> None:
+            nonlocal case
+            case = (script.next_sample() or script.next_sample("review"))["id"]
+
+        def click() -> None:
+            point = generator.choice(np.argwhere(scans.heart_labels() == 1)).tolist()
+            scene.update(script.infer("cardiac_clicks", case, **{"right ventricle": [point]}))
+
+        def scribble() -> None:
+            names, file = [{"name": name} for name in scene], script.label_file(case, scene)
+            scene.update(
+                script.infer("cardiac_refine", case, file, label_info=names, selected_label_name="myocardium")
+            )
 
         steps = (
-            lambda: slicer.next_sample("uncertainty", False) or slicer.next_sample("review", False),
-            lambda: slicer.run("cardiac"),
-            lambda: slicer.click("cardiac_clicks", "right ventricle", point()),
-            lambda: slicer.click_slice("cardiac_slice", "right ventricle", point()),
-            lambda: slicer.scribble("cardiac_refine", "myocardium"),
-            slicer.submit,
+            next_sample,
+            lambda: scene.update(script.infer("cardiac", case)),
+            click,
+            lambda: script.request(
+                "cardiac_slice", case, {"label": "right ventricle", "foreground": [(3, 3, 2)]}
+            ),
+            scribble,
+            lambda: script.submit(case, scene),
         )
         for step in itertools.cycle(steps):
             if next(counter) >= total:

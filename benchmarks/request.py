@@ -12,9 +12,10 @@ import numpy as np
 import SimpleITK as sitk
 
 from benchmarks.scans import saved_ct
-from tests.server.harness import Server, Slicer, voxels_of
+from tests.server.harness import Script, Server, voxels_of
 
 CLICKS = 8
+WHOLE, MEMORY = "Auto Segmentation, reading the scan included", "The server's peak memory (GB)"
 
 
 def peak_gb(pid: int | str) -> float:
@@ -22,24 +23,23 @@ def peak_gb(pid: int | str) -> float:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
 
 
-def ours(scan: Path, folder: Path) -> tuple[dict[str, float], float]:
+def ours(scan: Path, folder: Path, checkout: Path) -> dict[str, float]:
     """Seconds from sending each request to having its reply on disk, and the server's peak memory."""
-    (studies := folder / "studies").mkdir()
+    (studies := folder / "studies").mkdir(parents=True)
     times: dict[str, list[float]] = {}
-    with Server(studies, folder / "home") as server:
-        slicer = Slicer(server.url).load(saved_ct((96, 96, 24), folder / "small.nii.gz", 1), "small")
-        slicer.run("abdomen")  # waits for the server's own warm-up
-        slicer.click("abdomen_clicks", "liver", (48, 48, 12))
-        slicer.case, slicer.local = "ct", False
+    with Server(studies, folder / "home", env={"PYTHONSAFEPATH": "1", "PYTHONPATH": str(checkout)}) as server:
+        script = Script(server.url).upload(saved_ct((96, 96, 24), folder / "small.nii.gz", 1), "small")
+        own = list(script.infer("abdomen", "small"))  # waits for the server's own warm-up
+        script.infer("abdomen_clicks", "small", liver=[(48, 48, 12)])
 
         def timed(name: str, model: str, params: dict[str, object], label: str | None = None) -> str:
             began = time.perf_counter()
-            file = slicer.infer(model, params, label)
+            file = script.request(model, "ct", params, label)
             times.setdefault(name, []).append(time.perf_counter() - began)
             return file
 
         scan.rename(studies / "ct.nii.gz")  # the server has neither read nor scored it yet
-        mask = voxels_of(timed("Auto Segmentation, reading the scan included", "abdomen", {}))
+        mask = voxels_of(timed(WHOLE, "abdomen", {}))
         outside = np.argwhere((mask[:-6] == 0) & (mask[6:] == 5))
         points = np.random.default_rng(0).choice(outside, 2 * CLICKS + 1).tolist()
         for count in range(1, CLICKS + 1):
@@ -50,20 +50,20 @@ def ours(scan: Path, folder: Path) -> tuple[dict[str, float], float]:
             timed("Click on one slice (median)", "abdomen_slice", params)
 
         i, j, k = points[-1]
-        mask[i : i + 6, j, k] = 9
+        mask[i : i + 6, j, k] = len(own) + 1
         label = sitk.GetImageFromArray(mask.T.astype(np.int16))
         label.CopyInformation(sitk.ReadImage(studies / "ct.nii.gz"))
         sitk.WriteImage(label, file := str(folder / "label.nii.gz"))
-        names = [*slicer.info["models"]["abdomen"]["labels"], "foreground_scribbles"]
+        names = [*own, "foreground_scribbles"]
         listed = [{"name": name, "id": value} for value, name in enumerate(names, start=1)]
         timed("Scribble", "abdomen_refine", {"label_info": listed, "selected_label_name": "liver"}, file)
         began = time.perf_counter()
         names[-1] = "liver"
-        slicer.client.save_label("ct", file, params={"label_info": [{"name": name} for name in names]})
+        script.client.save_label("ct", file, params={"label_info": [{"name": name} for name in names]})
         times["Submit"] = [time.perf_counter() - began]
         memory = peak_gb(server.process.pid)
     (studies / "ct.nii.gz").rename(scan)
-    return {name: median(values) for name, values in times.items()}, memory
+    return {name: median(values) for name, values in times.items()} | {MEMORY: memory}
 
 
 # MONAI Label's radiology app as its wheel ships it. Its weights are a download, and do not change its speed.
@@ -104,19 +104,30 @@ def main() -> None:
         help="Also run MONAI Label's radiology app, without HTTP. It takes minutes and about 13 GB, "
         "and needs scikit-image, shapely, tqdm and expiring_dict.",
     )
+    parser.add_argument(
+        "--against", type=Path, metavar="CHECKOUT", help="Also time another version's server."
+    )
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         scan = saved_ct(tuple(arguments.size), Path(temporary) / "ct.nii.gz", 0)
-        times, memory = ours(scan, Path(temporary))
-        print(f"| {'x'.join(map(str, arguments.size))} CT | Seconds | Peak memory (GB) |\n|---|---|---|")
-        for name, seconds in times.items():
-            print(f"| {name} | {seconds:.2f} | |")
-        print(f"| The server over all of these | | {memory:.2f} |", flush=True)
+        checkouts = [Path.cwd(), *filter(None, [arguments.against])]
+        rounds = [
+            [ours(scan, Path(temporary, f"{turn}-{n}"), each) for n, each in enumerate(checkouts)]
+            for turn in range(arguments.rounds)
+        ]
+        columns = [
+            {name: median(run[name] for run in runs) for name in runs[0]}
+            for runs in zip(*rounds, strict=True)
+        ]
+        print(f"| {'x'.join(map(str, arguments.size))} CT |", " | ".join(map(str, checkouts)), "|")
+        print("|---" * (len(columns) + 1), "|", sep="")
+        for name in columns[0]:
+            print(f"| {name} |", " | ".join(f"{column[name]:.2f}" for column in columns), "|", flush=True)
         if arguments.peer:
-            seconds, theirs = peer(scan)
-            ratio = seconds / next(iter(times.values()))
-            name = "MONAI Label's radiology `segmentation`"
-            print(f"| {name} | {seconds:.0f} ({ratio:.0f}x) | {theirs:.1f} ({theirs / memory:.0f}x) |")
+            seconds, memory = peer(scan)
+            slower, larger = seconds / columns[0][WHOLE], memory / columns[0][MEMORY]
+            print(f"\nThe radiology app: {seconds:.0f} s ({slower:.0f}x), {memory:.1f} GB ({larger:.0f}x)")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A CT data set without organs: drawn legs, necks and heads. Users' scans go further than the labelled ones."""
+"""A CT data set without organs: drawn legs, necks and heads, which the labelled scans do not reach."""
 
 import json
 from collections.abc import Sequence

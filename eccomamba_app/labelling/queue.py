@@ -205,5 +205,8 @@ class Queue:
         except Exception as error:
             assessment.retry = time.time() + RETRY_SECONDS
             assessment.problem = f"It could not be scored. {explained(error)}"
-        self._studies.tables.save_score(entry.id, assessment.model_dump_json())
-        self._assessed[entry.id] = assessment
+        self.note(entry.id, assessment)
+
+    def note(self, case: str, assessment: Assessment) -> None:
+        self._studies.tables.save_score(case, assessment.model_dump_json())
+        self._assessed[case] = assessment

@@ -153,7 +153,9 @@ def test_a_cine_and_its_correction(segment, tmp_path, out, phantom):
     card = Registry().serving("cardiac").card
     for phase, origin in ((3, "partly corrected"), (1, "corrected")):
         image = phantom.frames[phase]
-        assert "Renewed" in results.renew(image, image.with_voxels(phantom.truth[..., phase]), card)
+        assert "Renewed" in results.renew(
+            image, image.with_voxels(phantom.truth[..., phase]), card, card.names
+        )
         assert ejection()[1] == origin
     io.write_frames(phantom.frames, tmp_path / "cine.nii.gz")  # a new file with the same voxels
     assert segment(tmp_path / "cine.nii.gz", "-o", out)[0] == 0
@@ -173,6 +175,8 @@ def test_a_rerun_does_only_what_changed(segment, scans, phantom, inferred):
     assert {entry["status"] for entry in report(out).values()} == {"done"}
 
     (scans / "b.nii.gz").touch()
+    assert segment(scans, "-o", out)[0] == 0
+    io.write_volume(phantom.frames[3], scans / "b.nii.gz")
     assert segment(scans, "-o", out)[0] == 1
     assert "--overwrite" in report(out)["b"]["reason"]
     assert (out / "b/b.nii.gz").read_bytes() == b"edited"
@@ -294,7 +298,7 @@ def test_naming_the_wrong_model_takes_nothing_from_an_earlier_result(segment, sc
 def test_moved_scans_keep_their_results_and_corrections(segment, scans, out, phantom, inferred):
     assert segment(scans, "-o", out)[0] == 0
     image, card = phantom.frames[0], Registry().serving("cardiac").card
-    results.renew(image, image.with_voxels(phantom.truth[..., 0]), card)
+    results.renew(image, image.with_voxels(phantom.truth[..., 0]), card, card.names)
     inferred.clear()
     moved = scans.rename(scans.with_name("moved"))
     assert segment(moved, "-o", out)[0] == 0
@@ -338,7 +342,7 @@ def test_an_edited_card_is_applied_by_the_next_run(segment, scans, out, inferred
 def test_a_repaired_header_renews_corrected_measurements(segment, scans, out, phantom):
     assert segment(scans / "a.nii.gz", "-o", out)[0] == 0
     image, card = phantom.frames[0], Registry().serving("cardiac").card
-    results.renew(image, image.with_voxels(phantom.truth[..., 0]), card)
+    results.renew(image, image.with_voxels(phantom.truth[..., 0]), card, card.names)
     thinner = Grid(image.grid.shape, image.grid.affine * [1, 1, 0.8, 1])
     io.write_volume(Volume(image.voxels, thinner), scans / "a.nii.gz")
     assert segment(scans / "a.nii.gz", "-o", out)[0] == 0

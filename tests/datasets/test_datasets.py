@@ -91,7 +91,7 @@ def test_binary_pictures_take_their_folders_name_or_the_only_label(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"labelsTr/a.nii": VALUES[:, :2]}, "not on the grid"),
+        ({"labelsTr/a.nii": VALUES[:, :2]}, "on another grid"),
         ({"labelsTr/a.nii": VALUES * 77}, r"no name \(77, 154, 231\)"),
         ({"labelsTr/b.nii": VALUES}, "no image of the same name"),
         ({"labelsTr/a.nrrd": VALUES}, "name the same case"),
@@ -170,7 +170,7 @@ def test_labels_in_another_storage_order_or_cropped_by_slicer(tmp_path):
         Volume(voxels, Grid(voxels.shape, affine)),
         Volume(voxels, Grid(voxels.shape, np.diag([1, 2, 3, 1]))),
     ):
-        with pytest.raises(InputError, match="not on the grid"):
+        with pytest.raises(InputError, match="on another grid"):
             loaded(off, "a.nrrd")
 
 

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -74,11 +76,13 @@ def test_a_pacs_gives_the_same_series_as_a_folder(orthanc, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Invalid value for VR")
-def test_a_patient_s_irregular_values_stay_out_of_the_log(orthanc, caplog):
+def test_a_patient_s_irregular_values_stay_out_of_the_log(orthanc, tmp_path):
     orthanc.upload(ct_series(TINY, PatientBirthDate="19701301"))
-    caplog.clear()
-    assert len(dicom.discover([orthanc.url])) == 1
-    assert "1970" not in caplog.text
+    command = [sys.executable, "-m", "eccomamba_app", "segment", orthanc.url, "-o", tmp_path]
+    said = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+    ).stdout
+    assert "1 skipped" in said and "19701301" not in said
 
 
 def test_queries_are_paged_and_narrowed(orthanc, monkeypatch):

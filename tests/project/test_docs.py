@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,8 @@ import typer
 
 from eccomamba_app import io
 from eccomamba_app.cli import app
-from eccomamba_app.server.prelabels import version_of
-from eccomamba_app.studies import Datastore
+from eccomamba_app.image.masks import NamedMask
+from eccomamba_app.labelling.service import Service
 from tests.core.test_commands import run
 
 ROOT = Path(__file__).parents[2]
@@ -34,9 +35,9 @@ def folder(tmp_path, monkeypatch, data, cardiac, sample_mr):
     shutil.copytree(ROOT / "sample-data", tmp_path / "sample-data")
     (tmp_path / "acdc").symlink_to(data / "acdc")
     io.write_volume(sample_mr, tmp_path / "my-scans" / "case1.nii.gz")
-    store = Datastore(tmp_path / "my-scans")
-    scan, mask = store.open("case1"), cardiac.segment(sample_mr).labels.voxels
-    store.add_label(scan, mask, cardiac.card, version_of(scan, mask, cardiac.card, "user"))
+    with closing(Service(str(tmp_path / "my-scans"))) as service:
+        mask = NamedMask(cardiac.segment(sample_mr).labels.voxels, cardiac.card.names)
+        service.submissions.submit("user", service.studies.open("case1"), mask)
     monkeypatch.chdir(tmp_path)
 
 

@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+HTTP = ("fastapi", "starlette", "uvicorn")
 MODULES = [path for path in (ROOT / "eccomamba_app").rglob("*.py") if not path.match("eccomamba_app/__*")]
 
 
@@ -30,7 +31,8 @@ def test_each_layer_imports_only_from_those_above_it():
         for package, *rest in imports(path):
             if package == "eccomamba_app" and rest[0] != unit(path):
                 assert depth[rest[0]] < depth[unit(path)], f"{path} imports {rest[0]}"
-            assert package != "monailabel" or unit(path) == "server", path
+            assert package != "monailabel" or path.parent.name == "monai", path
+            assert package not in HTTP or unit(path) in ("server", "cli"), path
             assert package != "torch" or depth[unit(path)] > depth["datasets"], path
 
 

@@ -83,12 +83,15 @@ class Script:
     def next_sample(self, strategy="uncertainty", **options):
         return self.client.next_sample(strategy, options)
 
+    def request(self, model, case, options, label=None):
+        """The reply's file. Its facts are left in `result`."""
+        options = {"result_extension": ".nrrd"} | options
+        file, self.result = self.client.infer(model, case, options, label and str(label))
+        return file
+
     def infer(self, model, case, label=None, **options):
-        """The masks that the reply names. Its other facts are left in `result`."""
-        file, self.result = self.client.infer(
-            model, case, {"result_extension": ".nrrd"} | options, label and str(label)
-        )
-        voxels = voxels_of(file)
+        """The masks that the reply names."""
+        voxels = voxels_of(file := self.request(model, case, options, label))
         Path(file).unlink()
         return {name: voxels == value for name, value in self.result["label_names"].items() if value}
 
@@ -129,7 +132,7 @@ class Script:
 
     def _download(self, kind, **query):
         reply = requests.get(f"{self.url}/datastore/{kind}", query)
-        assert reply.ok, reply.text
+        reply.raise_for_status()
         path = self.folder / f"{kind}{io.suffix(reply.headers['content-disposition'].strip(chr(34)))}"
         path.write_bytes(reply.content)
         return path
