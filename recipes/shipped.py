@@ -22,6 +22,7 @@ from eccomamba_app.training import Recipe, train
 from recipes import no_organs
 
 CT = {"batch": 12, "warp": 6, "weight_decay": 0.1}
+MR = {"batch": 12, "weight_decay": 0.1, "extra_share": 0.15}
 UNSEEN = ("kits000", "hcc005")  # their phases measure how well the model does without contrast agent
 
 
@@ -55,6 +56,10 @@ def model_labelled(teacher: ModelVersion, scans: Path) -> list[Case]:
     return open_dataset(folder).cases
 
 
+def with_validation(cases: Sequence[Case]) -> list[Case]:
+    return [replace(case, split="train") for case in cases if case.split != "test"]
+
+
 def abdomen(card: Card, data: Path) -> tuple[ModelVersion, ModelVersion]:
     """The model, and the last stage that has not seen the validation patients."""
     cases, single = (open_dataset(data / name).cases for name in ("synapse", "single_organ_ct"))
@@ -67,17 +72,17 @@ def abdomen(card: Card, data: Path) -> tuple[ModelVersion, ModelVersion]:
     recipe = Recipe(steps=30_000, learning_rate=3e-3, extra_share=0.3, self_label=True, seed=1, **CT)
     second = stage(card, 2, cases, recipe, extras, first)
     extras[0] = model_labelled(second, data / "unlabelled_ct")
-    everyone = [replace(case, split="train") for case in cases if case.split != "test"]
     recipe = Recipe(
         steps=9_000, crop=176, learning_rate=1.5e-3, extra_share=0.25, self_label=True, seed=2, **CT
     )
-    return stage(card, 3, everyone, recipe, extras, second), second
+    return stage(card, 3, with_validation(cases), recipe, extras, second), second
 
 
 def cardiac(card: Card, data: Path) -> tuple[ModelVersion, ModelVersion]:
     cases, late = (open_dataset(data / name).cases for name in ("acdc", "late_enhancement"))
-    model = stage(card, 1, cases, Recipe(steps=30_000, batch=12, weight_decay=0.1, extra_share=0.15), [late])
-    return model, model
+    first = stage(card, 1, cases, Recipe(steps=24_000, **MR), [late])
+    recipe = Recipe(steps=10_000, crop=144, learning_rate=2e-3, self_label=True, seed=1, **MR)
+    return stage(card, 2, with_validation(cases), recipe, [with_validation(late)], first), first
 
 
 RECIPES = {"abdomen": (abdomen, ["synapse"]), "cardiac": (cardiac, ["acdc", "late_enhancement"])}

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 from pydicom import Dataset, dcmread
-from pydicom.pixels import pixel_array
 from pydicom.sr.coding import Code
 
 from eccomamba_app.errors import InputError
@@ -83,9 +82,12 @@ def _read(seg: Tags, name: str, series: Series, card: Legend, phase: int) -> Imp
         return None
     segments = seg.items("SegmentSequence")
     matched = _match(segments, card)
+    from highdicom import Image  # slow to import
+
     voxels = np.zeros(series.grid.shape, np.uint8, order="F")
+    stored = Image.from_dataset(seg.dataset, copy=False)
     for index, frame in frames.items():
-        where, ids = _labelled(seg, index, frame, matched)
+        where, ids = _labelled(seg, stored.get_stored_frame(index, as_index=True).ravel(), frame, matched)
         if where.size:
             rows, columns = np.divmod(where, seg.dataset.Columns)
             voxels[_indices(seg, frame, columns, rows, series, name)] = ids
@@ -132,17 +134,10 @@ def _match(segments: list[Tags], card: Legend) -> dict[float, Label]:
 
 
 def _labelled(
-    seg: Tags, index: int, frame: FrameTags, matched: dict[float, Label]
+    seg: Tags, pixels: np.ndarray, frame: FrameTags, matched: dict[float, Label]
 ) -> tuple[np.ndarray, np.ndarray | int]:
     """The flat indices of a frame's pixels that have one of the card's labels, and their ids."""
-    dataset, kind = seg.dataset, seg.text("SegmentationType")
-    if dataset.BitsAllocated == 1 and not dataset.file_meta.TransferSyntaxUID.is_encapsulated:
-        size = dataset.Rows * dataset.Columns  # pydicom cannot pick a frame that starts inside a byte
-        start, skip = divmod(index * size, 8)
-        packed = np.frombuffer(dataset.PixelData, np.uint8, (skip + size + 7) // 8, start)
-        pixels = np.unpackbits(packed, bitorder="little")[skip : skip + size]
-    else:
-        pixels = pixel_array(dataset, index=index).ravel()
+    kind = seg.text("SegmentationType")
     if kind == "LABELMAP":
         table = np.zeros(2**16, np.uint8)
         table[[int(number) for number in matched]] = [label.id for label in matched.values()]
