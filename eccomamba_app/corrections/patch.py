@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-import cc3d
 import numpy as np
 from scipy.ndimage import distance_transform_edt, uniform_filter
+
+from eccomamba_app.measure.overlap import pieces_of
 
 CHANNELS = 24
 COST_UNIT = 12  # a cost is -log(probability) in twelfths, which fits a byte
@@ -112,8 +113,8 @@ class Patch:
         else:
             assert self.marks is not None
             seeds = grow(self.marks != 0, TOUCH)
-        pieces, count = cc3d.connected_components(changed, connectivity=8, return_N=True)
-        touched = np.zeros(count + 1, bool)
+        pieces = pieces_of(changed)
+        touched = np.zeros(int(pieces.max()) + 1, bool)
         touched[pieces[seeds]] = True
         return touched[pieces] & changed
 

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-import cc3d
 import numpy as np
 import torch
 from scipy.ndimage import distance_transform_edt
@@ -24,6 +23,7 @@ from eccomamba_app.corrections.planes import Planes, Window
 from eccomamba_app.devices import sharing_cores
 from eccomamba_app.errors import stop_if_abandoned
 from eccomamba_app.inference.slices import NEIGHBOUR_LIMIT_MM
+from eccomamba_app.measure.overlap import pieces_of
 
 REACH = 36  # of the corrector's pixels from the hint, within a slice
 MARGIN = REACH + 4
@@ -175,7 +175,7 @@ class Repair:
         window = self.planes.window(np.array([(0, 0), self.planes.shape]), 0)
         costs = self.planes.costs(index, window).astype(np.float32)
         lead = np.delete(costs, label, axis=0).min(axis=0) - costs[label]
-        pieces = cc3d.connected_components(window.values_out(lead[None])[0] > 0, connectivity=4)
+        pieces = pieces_of(window.values_out(lead[None])[0] > 0, corners=False)
         piece = pieces == pieces[row, column]
         plane = self._crop(self.draft.mask, index, window)
         if pieces[row, column] and not (plane[piece] == label).any():

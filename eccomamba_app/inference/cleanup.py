@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-import cc3d
 import numpy as np
 
 from eccomamba_app.inference.probabilities import Probabilities
 from eccomamba_app.inference.slices import NEIGHBOUR_LIMIT_MM
+from eccomamba_app.measure.overlap import pieces_of
 from eccomamba_app.registry.card import Card
 
 SPLIT_MM = 40.0  # where a thin neck is missed, as in the pancreas, the parts lie this far apart
@@ -50,11 +50,11 @@ def clean(scores: Probabilities, card: Card) -> None:
 def _pieces(scores: Probabilities, classes: np.ndarray, linked: bool = True) -> list[_Piece]:
     """The connected pieces of each value in `classes`, the weightiest first."""
     if linked:
-        numbers = cc3d.connected_components(classes, connectivity=26)
+        numbers = pieces_of(classes)
     else:
         apart = np.zeros((2 * len(classes), *classes.shape[1:]), classes.dtype)
         apart[::2] = classes
-        numbers = cc3d.connected_components(apart, connectivity=26)[::2]
+        numbers = pieces_of(apart)[::2]
     inside = np.flatnonzero(classes)
     if not inside.size:
         return []

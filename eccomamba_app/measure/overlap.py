@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import cc3d
 import numpy as np
 
 
@@ -36,6 +37,13 @@ def bounds(mask: np.ndarray) -> tuple[slice, ...] | None:
             return None
         box.append(slice(int(filled[0]), int(filled[-1]) + 1))
     return tuple(box)
+
+
+def pieces_of(values: np.ndarray, corners: bool = True) -> np.ndarray:
+    """A number for each connected piece of equal values. With `corners`, diagonal neighbours connect."""
+    # cc3d's own path for booleans mislabels some shapes, and raises on others.
+    values = values.view(np.uint8) if values.dtype == bool else values
+    return cc3d.connected_components(values, connectivity=3**values.ndim - 1 if corners else 2 * values.ndim)
 
 
 def _surface(mask: np.ndarray) -> np.ndarray:

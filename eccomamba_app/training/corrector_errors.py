@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import cc3d
 import numpy as np
 import torch
 from scipy.ndimage import distance_transform_edt
@@ -24,7 +23,7 @@ from eccomamba_app.inference.cleanup import clean
 from eccomamba_app.inference.probabilities import Probabilities
 from eccomamba_app.inference.segmenter import Segmenter
 from eccomamba_app.inference.slices import NEIGHBOUR_LIMIT_MM, SliceStack
-from eccomamba_app.measure.overlap import bounds
+from eccomamba_app.measure.overlap import bounds, pieces_of
 from eccomamba_app.network import EccoMamba
 from eccomamba_app.storage import replacing
 
@@ -66,7 +65,7 @@ class Example:
 def find_errors(mask: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """For each connected error of a plane: its deepest pixel's row and column, its area and its depth."""
     kinds = np.where(mask != truth, truth.astype(np.uint16) * 256 + mask, 0)
-    pieces = cc3d.connected_components(kinds, connectivity=4)
+    pieces = pieces_of(kinds, corners=False)
     inside = np.flatnonzero(pieces)
     if not len(inside):
         return np.empty((0, 4), np.float32)

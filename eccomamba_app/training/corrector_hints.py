@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import cc3d
 import numpy as np
 
 from eccomamba_app.corrections.patch import (
@@ -16,6 +15,7 @@ from eccomamba_app.corrections.patch import (
     propose,
     roles,
 )
+from eccomamba_app.measure.overlap import pieces_of
 from eccomamba_app.training.corrector_errors import GREY_LEVELS, SIDE, Example, find_errors
 
 JITTER_MM = 4.5  # at most
@@ -181,7 +181,7 @@ class Tutor:
         if extent < 0.45:
             fixed &= (mask == label) | (truth == label)
         if extent < 0.2:
-            pieces = cc3d.connected_components(fixed, connectivity=4)
+            pieces = pieces_of(fixed, corners=False)
             fixed = pieces == pieces[row, column]
         lesson = replace(lesson, patch=replace(lesson.patch, label=label))
         return self._next_slice(lesson, np.where(fixed, truth, mask), by_hand=True)

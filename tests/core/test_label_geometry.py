@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from eccomamba_app.errors import InputError
@@ -9,6 +10,7 @@ from eccomamba_app.image import masks
 from eccomamba_app.image.masks import NamedMask
 from eccomamba_app.image.placing import Placement
 from eccomamba_app.image.volume import Grid, Volume
+from eccomamba_app.measure.overlap import pieces_of
 from tests.core.storage_orders import ORDERS, stored_as
 
 NAMES = ("a", "b", "c", "d", "e")
@@ -72,3 +74,12 @@ def test_a_structure_keeps_its_voxels_under_any_numbering(seed):
     assert other.changed_from(mask) == ("a",) and "new" not in other.filled
     assert not other.over(mask, ["a"]).changed_from(mask)
     assert (masks.unpack(masks.pack(other.voxels), mask.voxels.shape) == other.voxels).all()
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_pieces_are_those_that_scipy_finds(dimensions):
+    rng = np.random.default_rng(0)
+    for _ in range(500):
+        mask = rng.random(rng.integers(1, 16, dimensions)) < rng.random() ** 3
+        ours, (theirs, count) = pieces_of(mask), ndimage.label(mask, np.ones([3] * dimensions))
+        assert ours.max() == count == len(set(zip(ours[mask], theirs[mask], strict=True)))
