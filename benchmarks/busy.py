@@ -1,4 +1,4 @@
-"""Segmenting and training with other programs on every core, and with none. The peer has fixed threads."""
+"""Segmenting and training with other programs on every core, and with none, against fixed threads."""
 
 import os
 import subprocess
@@ -33,8 +33,12 @@ def others(count: int) -> Iterator[None]:
 
 
 def with_threads(count: int, work: Callable[[], object]) -> float:
+    default = torch.get_num_threads()
+    torch.set_num_threads(count)
     with mock.patch.object(devices._cores, "free", return_value=count):
-        return seconds(work)
+        took = seconds(work)
+    torch.set_num_threads(default)
+    return took
 
 
 def main() -> None:
@@ -48,25 +52,21 @@ def main() -> None:
         cases, base = open_dataset(data).cases, Registry().serving("abdomen")
         jobs = {
             "Segmenting a CT": lambda: model.segment(image),
-            "Training, 20 steps": lambda: training.train(
-                base.card, cases, training.Recipe(steps=20), base=base
+            "Training, 10 steps": lambda: training.train(
+                base.card, cases, training.Recipe(steps=10), base=base
             ),
         }
         print(
-            "| Job | Other programs | One thread (s) | A thread a core (s) | Default (s) | Default / better |"
+            "| Job | Other programs | Peer's threads | Peer (s) | Default (s) | Ratio |\n" + "|---" * 6 + "|"
         )
-        print("|---|---|---|---|---|---|")
         for name, job in jobs.items():
             job()
-            for count in (0, os.cpu_count() or 1):
+            for count, threads in ((0, cores), (os.cpu_count() or 1, 1)):
                 with others(count):
-                    rounds = [
-                        (with_threads(1, job), with_threads(cores, job), seconds(job)) for _ in range(ROUNDS)
-                    ]
-                one, every, ours = map(median, zip(*rounds, strict=True))
+                    rounds = [(with_threads(threads, job), seconds(job)) for _ in range(ROUNDS)]
+                peer, ours = map(median, zip(*rounds, strict=True))
                 print(
-                    f"| {name} | {count} | {one:.2f} | {every:.2f} | {ours:.2f} | "
-                    f"{ours / min(one, every):.2f} |",
+                    f"| {name} | {count} | {threads} | {peer:.2f} | {ours:.2f} | {ours / peer:.2f} |",
                     flush=True,
                 )
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import psutil
 import torch
@@ -50,11 +51,14 @@ class _Cores:
 
 
 _cores = _Cores()
+_sharing = ContextVar("sharing", default=False)  # OpenMP keeps a count for each thread
 
 
 @contextmanager
 def sharing_cores() -> Iterator[None]:
-    """Run a short piece of work on as many threads as there are free cores."""
+    """Use as many threads as there are free cores. Long work nests it, to look again at each step."""
+    outermost = not _sharing.get()
+    token = _sharing.set(True)
     with _cores.lock:
         if not _cores.users:
             _cores.allowed = torch.get_num_threads()
@@ -63,9 +67,11 @@ def sharing_cores() -> Iterator[None]:
     try:
         yield
     finally:
+        _sharing.reset(token)
         with _cores.lock:
             _cores.users -= 1
-            _use(_cores.allowed)
+            if outermost:
+                _use(_cores.allowed)
 
 
 def _use(threads: int) -> None:

@@ -6,7 +6,7 @@ ClaSP PE (arXiv:2601.13677), and a bonus for unfamiliar scans keep the picks fro
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 NOISE = 0.25  # on the logarithm of uncertainty, with no labels yet
 NOISE_HALVED_AT = 8  # labelled cases
-REMEMBERED = 256  # labelled cases that a candidate is compared with
+REMEMBERED = 128  # labelled cases that a candidate is compared with
 SPREAD_OUT = 100  # places that keep away from those before them; the queue is renewed long before their end
 NOVELTY = 0.5  # the power of the distance to the nearest case that is labelled or ranked higher
 
@@ -80,14 +80,15 @@ def rank(
     )
     doubt, features = numbers[: len(ids), : len(structures)], numbers[:, len(structures) :]
     features = (features - features.mean(axis=0)) / (features.std(axis=0) + 1e-6) / features.shape[1] ** 0.5
-    squares = (features**2).sum(axis=1)
+    columns = np.ascontiguousarray(features[: len(ids)].T)
 
-    def distance_to(others: slice) -> np.ndarray:
-        apart = features[: len(ids)] @ (-2 * features[others].T)
-        apart += squares[others]
-        return np.sqrt((apart.min(axis=1, initial=np.inf) + squares[: len(ids)]).clip(0))
+    def distance_to(other: np.ndarray) -> np.ndarray:
+        apart = columns - other[:, None]  # a matrix product would wake every thread of BLAS
+        return np.sqrt(np.einsum("fn,fn->n", apart, apart))
 
-    nearest = distance_to(slice(len(ids), None))
+    nearest = reduce(
+        np.minimum, map(distance_to, features[len(ids) :]), np.full(len(ids), np.inf, np.float32)
+    )
     noise = np.random.default_rng(seed).gumbel(size=doubt.shape)
     merit = np.log(doubt + 0.01) + noise * NOISE / (1 + len(labelled) / NOISE_HALVED_AT)
     turns = np.argsort(-doubt.mean(axis=0), kind="stable")
@@ -102,6 +103,6 @@ def rank(
         index = int((merit[:, structure] + NOVELTY * np.log(nearest.clip(0.01, 2))).argmax())
         yield ranked(index, structure)
         merit[index] = -np.inf
-        nearest = np.minimum(nearest, distance_to(slice(index, index + 1)))
+        nearest = np.minimum(nearest, distance_to(features[index]))
     for index in np.argsort(-merit.max(axis=1) - NOVELTY * np.log(nearest.clip(0.01, 2)))[:-SPREAD_OUT]:
         yield ranked(index, merit[index].argmax())

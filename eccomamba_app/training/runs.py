@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 
 from eccomamba_app.datasets import Case, load_case, splits
-from eccomamba_app.devices import choose_device
+from eccomamba_app.devices import choose_device, sharing_cores
 from eccomamba_app.errors import InputError, ModelError
 from eccomamba_app.inference.segmenter import Segmenter, network_of, weights_of
 from eccomamba_app.network import EccoMamba
@@ -85,6 +85,7 @@ def train(
 
     with ExitStack() as stack:
         processor = stack.enter_context(_processes(choose_device(device)))
+        stack.enter_context(sharing_cores())
 
         def store_of(group: Sequence[Case]) -> VolumeStore:
             store = stack.enter_context(closing(VolumeStore(card)))

@@ -14,6 +14,8 @@ def test_work_takes_the_cores_that_others_leave(monkeypatch, left_to_us, threads
     torch.set_num_threads(4)
     try:
         with devices.sharing_cores():
+            with devices.sharing_cores():
+                assert torch.get_num_threads() == threads
             assert torch.get_num_threads() == threads
         assert torch.get_num_threads() == 4
     finally:

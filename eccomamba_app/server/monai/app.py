@@ -63,9 +63,13 @@ class EccoMambaApp(MONAILabelApp):
         """MONAI Label's sessions would keep scans in ~/.cache."""
 
     def info(self) -> dict[str, Any]:
+        structures, models = self.service.library.structures, self.service.models
+        versions = {name: models.serving(name) for name in models.names}
+        for task in self._infers.values():
+            task.renew(structures, versions)
         info = dict(super().info())
         # Slicer makes a segment for each of these. Background clicks need one called `background`.
-        info["labels"] = [*self.service.library.structures.names, BACKGROUND]
+        info["labels"] = [*structures.names, BACKGROUND]
         # Its bars follow the first trainer only, so the one that ran last comes first.
         order = dict.fromkeys([*(run.model for run in reversed(self.service.trainer.runs)), *self._trainers])
         for key in ("trainers", "train_stats"):

@@ -1,6 +1,7 @@
 """Models, trainers and strategies as MONAI Label's tasks."""
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ from monailabel.interfaces.tasks.train import TrainTask
 from eccomamba_app.io.named import BACKGROUND
 from eccomamba_app.labelling.queue import STRATEGIES
 from eccomamba_app.labelling.service import Service
+from eccomamba_app.registry import ModelVersion
 from eccomamba_app.server.monai import options, tools
 from eccomamba_app.server.monai.clients import Clients, Origin
 from eccomamba_app.server.monai.samples import Samples
+from eccomamba_app.studies.structures import Structures
 
 TOOLS: dict[str, tuple[InferType, type[options.Infer], str]] = {
     "": (
@@ -52,16 +55,15 @@ class Model(InferTask):
         kind, self._options, text = TOOLS[tool]
         super().__init__(kind.value, {}, 2 if tool == "_slice" else 3, text.format(model=model))
 
-    def info(self) -> dict[str, Any]:
-        structures = self._service.library.structures
-        served = self._service.models.serving(self._model) if self._model else None
+    def renew(self, structures: Structures, versions: Mapping[str, ModelVersion]) -> None:
+        """Bring what `info` says up to date."""
+        served = versions[self._model] if self._model else None
         names = structures.of(served.card) if served else structures.names
         self.labels = tools.values_of(names) | ({BACKGROUND: 0} if self._tool == "_clicks" else {})
         if served and not self._tool:
             # Slicer's training bar fills whatever happens, so the outcome goes in this tooltip.
             news = self._service.trainer.news(served.name)
             self.description = f"{served.card.description} Version {served.version}. {news}".strip()
-        return dict(super().info())
 
     def is_valid(self) -> bool:
         return True
