@@ -43,7 +43,9 @@ def pieces_of(values: np.ndarray, corners: bool = True) -> np.ndarray:
     """A number for each connected piece of equal values. With `corners`, diagonal neighbours connect."""
     # cc3d's own path for booleans mislabels some shapes, and raises on others.
     values = values.view(np.uint8) if values.dtype == bool else values
-    return cc3d.connected_components(values, connectivity=3**values.ndim - 1 if corners else 2 * values.ndim)
+    if values.ndim == 2:
+        return cc3d.connected_components(values, connectivity=8 if corners else 4)
+    return cc3d.connected_components(values, connectivity=26 if corners else 6)
 
 
 def _surface(mask: np.ndarray) -> np.ndarray:
